@@ -1,0 +1,28 @@
+"""Compiles shim.c into gpufence_bpf._shim when the package is built."""
+
+from pathlib import Path
+
+from cffi import FFI
+
+ffi = FFI()
+ffi.cdef("""
+    #define BPF_MAP_LOOKUP_ELEM ...
+    #define BPF_MAP_UPDATE_ELEM ...
+    #define BPF_MAP_DELETE_ELEM ...
+    #define BPF_MAP_GET_NEXT_KEY ...
+
+    struct bpf_map_info { uint32_t type, key_size, value_size; ...; };
+
+    int map_create(const char *, uint32_t, uint32_t, uint32_t, uint32_t);
+    int map_element(int, int, const void *, void *);
+    int device_program_load(const char *, const void *, uint32_t, const char *, char *, uint32_t);
+    int device_programs_in_effect(int, uint32_t *, uint32_t);
+    int device_link_create(int, int);
+    int link_update(int, int);
+    int link_detach(int);
+    int link_describe(int, uint32_t *, uint64_t *);
+    int object_pin(int, const char *);
+    int object_get(const char *);
+    int object_info(int, void *, uint32_t);
+""")
+ffi.set_source("gpufence_bpf._shim", Path(__file__).with_name("shim.c").read_text())

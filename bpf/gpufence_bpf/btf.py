@@ -1,0 +1,108 @@
+"""Structure offsets from the kernel's own type information (BTF)."""
+
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from .errors import BpfError
+
+KERNEL_BTF = Path("/sys/kernel/btf/vmlinux")
+
+_MAGIC = 0xEB9F
+_HEADER = struct.Struct("=HBBIIIII")
+_TYPE = struct.Struct("=III")  # name, kind and member count, size or referenced type
+_MEMBER = struct.Struct("=III")  # name, type, offset in bits
+_STRUCT, _UNION = 4, 5
+# What follows a type's record, by kind: (bytes, bytes per member).
+_TRAILERS = {
+    1: (4, 0),  # int
+    2: (0, 0),  # pointer
+    3: (12, 0),  # array
+    _STRUCT: (0, 12),
+    _UNION: (0, 12),
+    6: (0, 8),  # enum
+    7: (0, 0),  # forward declaration
+    8: (0, 0),  # typedef
+    9: (0, 0),  # volatile
+    10: (0, 0),  # const
+    11: (0, 0),  # restrict
+    12: (0, 0),  # function
+    13: (0, 8),  # function prototype
+    14: (4, 0),  # variable
+    15: (0, 12),  # data section
+    16: (0, 0),  # float
+    17: (4, 0),  # declaration tag
+    18: (0, 0),  # type tag
+    19: (0, 12),  # 64-bit enum
+}
+
+
+class _Type(NamedTuple):
+    name: int
+    kind: int
+    members: int
+    has_bitfields: bool
+    body: int
+
+
+class Btf:
+    """Reads no further than a question needs: the kernel has over 100,000 types."""
+
+    def __init__(self, data: bytes) -> None:
+        if len(data) < _HEADER.size or _HEADER.unpack_from(data)[0] != _MAGIC:
+            raise BpfError("the kernel's type information is not BTF")
+        header, types, types_size, names, names_size = _HEADER.unpack_from(data)[3:]
+        if header + max(types + types_size, names + names_size) > len(data):
+            raise BpfError("the kernel's BTF is cut short")
+        self._records = data[header + types :][:types_size]
+        self._names = data[header + names :][:names_size]
+        self._types: list[_Type] = []  # type id n is at n - 1
+        self._structs: dict[bytes, _Type] = {}
+        self._position = 0
+
+    @classmethod
+    def of_kernel(cls) -> "Btf":
+        try:
+            return cls(KERNEL_BTF.read_bytes())
+        except OSError as error:
+            raise BpfError(f"cannot read {KERNEL_BTF}: {error.strerror}") from error
+
+    def offsets(self, struct_name: str) -> dict[str, int]:
+        """Each member's offset in bytes, with those of anonymous structs and unions."""
+        name = struct_name.encode()
+        while name not in self._structs:
+            self._read_type(f"struct {struct_name}")
+        return dict(self._members(self._structs[name], 0, ()))
+
+    def _members(self, parent: _Type, base: int, via: tuple[int, ...]) -> Iterator[tuple[str, int]]:
+        body = self._records[parent.body :][: parent.members * _MEMBER.size]
+        for name, type_id, bits in _MEMBER.iter_unpack(body):
+            offset = base + (bits & 0xFFFFFF if parent.has_bitfields else bits) // 8
+            if name:
+                yield self._name(name).decode(errors="replace"), offset
+            elif type_id and type_id not in via:
+                while len(self._types) < type_id:
+                    self._read_type(f"type {type_id}")
+                inner = self._types[type_id - 1]
+                if inner.kind in (_STRUCT, _UNION):
+                    yield from self._members(inner, offset, (*via, type_id))
+
+    def _read_type(self, wanted: str) -> None:
+        body = self._position + _TYPE.size
+        if body > len(self._records):
+            raise BpfError(f"the kernel's BTF has no {wanted}")
+        name, info, _ = _TYPE.unpack_from(self._records, self._position)
+        kind, members = info >> 24 & 0x1F, info & 0xFFFF
+        if kind not in _TRAILERS:
+            raise BpfError(f"the kernel's BTF has a type of unknown kind {kind}")
+        fixed, each = _TRAILERS[kind]
+        self._position = body + fixed + each * members
+        if self._position > len(self._records):
+            raise BpfError("the kernel's BTF is cut short")
+        self._types.append(_Type(name, kind, members, bool(info >> 31), body))
+        if kind == _STRUCT and name:
+            self._structs.setdefault(self._name(name), self._types[-1])
+
+    def _name(self, offset: int) -> bytes:
+        return self._names[offset : self._names.find(b"\0", offset)]

@@ -1,0 +1,6 @@
+class BpfError(Exception):
+    """The kernel refused, or lacks, something that the guard needs."""
+
+    def __init__(self, message: str, errno: int = 0) -> None:
+        super().__init__(message)
+        self.errno = errno

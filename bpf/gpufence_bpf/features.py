@@ -1,0 +1,97 @@
+"""What this kernel lets a device program do. Found by trial load: vendors backport."""
+
+import errno
+import os
+from dataclasses import dataclass
+
+from . import syscalls
+from .asm import Helper, Line, Register, assemble, call, compute, leave, move
+from .btf import Btf
+from .errors import BpfError
+
+_ANCESTOR_HELPER_TRIAL = (move(Register.R1, 0), call(Helper.GET_CURRENT_ANCESTOR_CGROUP_ID))
+_KERNEL_READ_TRIAL = (
+    call(Helper.GET_CURRENT_TASK),
+    move(Register.R3, Register.R0),
+    move(Register.R2, 8),
+    move(Register.R1, Register.FP),
+    compute(Register.R1, "+=", -8),
+    call(Helper.PROBE_READ_KERNEL),
+)
+
+
+@dataclass(frozen=True)
+class CredentialOffsets:
+    """The way to task->cred->fsuid."""
+
+    cred: int
+    fsuid: int
+
+    @classmethod
+    def read(cls, btf: Btf) -> "CredentialOffsets":
+        return cls(_offset(btf, "task_struct", "cred"), _offset(btf, "cred", "fsuid"))
+
+
+@dataclass(frozen=True)
+class CgroupOffsets:
+    """The way to task->cgroups->dfl_cgrp and its array of ancestors."""
+
+    cgroups: int
+    dfl_cgrp: int
+    level: int
+    ancestors: int
+    to_id: tuple[int, ...]  # from an element of the array to that ancestor's id
+
+    @classmethod
+    def read(cls, btf: Btf) -> "CgroupOffsets":
+        # Linux 6.1 replaced the array of ids with an array of pointers.
+        holds_ids = "ancestor_ids" in btf.offsets("cgroup")
+        return cls(
+            _offset(btf, "task_struct", "cgroups"),
+            _offset(btf, "css_set", "dfl_cgrp"),
+            _offset(btf, "cgroup", "level"),
+            _offset(btf, "cgroup", "ancestor_ids" if holds_ids else "ancestors"),
+            () if holds_ids else (_offset(btf, "cgroup", "kn"), _offset(btf, "kernfs_node", "id")),
+        )
+
+
+@dataclass(frozen=True)
+class Features:
+    walk: CgroupOffsets | None  # None: the ancestor helper is there
+    credentials: CredentialOffsets | None  # None: only the real uid can be checked
+    unreadable_because: str | None = None
+
+
+def detect() -> Features:
+    has_helper = _loads(*_ANCESTOR_HELPER_TRIAL)
+    try:
+        if not _loads(*_KERNEL_READ_TRIAL):
+            raise BpfError("the kernel forbids probe_read_kernel, as lockdown=confidentiality does")
+        btf = Btf.of_kernel()
+        return Features(
+            None if has_helper else CgroupOffsets.read(btf), CredentialOffsets.read(btf)
+        )
+    except BpfError as error:
+        if error.errno:
+            raise  # a passing failure of bpf(2) must not buy a weaker guard
+        if not has_helper:
+            raise BpfError(f"the kernel has no ancestor cgroup helper, and {error}") from error
+        return Features(None, None, str(error))
+
+
+def _loads(*body: Line) -> bool:
+    code = assemble([*body, move(Register.R0, 1), leave()], {})
+    try:
+        os.close(syscalls.program_load("gpufence_trial", code))
+    except BpfError as error:
+        if error.errno != errno.EINVAL:  # the verifier's word for a helper that it does not offer
+            raise
+        return False
+    return True
+
+
+def _offset(btf: Btf, struct_name: str, member: str) -> int:
+    offsets = btf.offsets(struct_name)
+    if member not in offsets:
+        raise BpfError(f"the kernel's struct {struct_name} has no member {member}")
+    return offsets[member]

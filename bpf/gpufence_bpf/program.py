@@ -1,0 +1,212 @@
+"""The guard's five rules, as an eBPF program. It runs at each open or access of a device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .asm import (
+    Comment,
+    Helper,
+    Label,
+    Line,
+    Register,
+    Size,
+    atomic_add,
+    call,
+    compute,
+    jump,
+    jump_if,
+    leave,
+    load,
+    load_map,
+    move,
+    store,
+)
+from .features import CgroupOffsets, Features
+from .maps import DENIALS, EXEMPT_CGROUPS, EXEMPT_UIDS, GRANTS, LEASED, WATCHED, MapSpec
+
+# Ancestors are searched from the root down, so this bounds how deep a lease's own cgroup
+# may lie, and not how deep a job may go below it.
+MAX_LEVELS = 64
+
+R0, R1, R2, R3, R4 = Register.R0, Register.R1, Register.R2, Register.R3, Register.R4
+FP = Register.FP
+# Helper calls preserve these.
+LEVEL, OWN_CGROUP, OWN_LEVEL, VERDICT = Register.R6, Register.R7, Register.R8, Register.R9
+
+# struct bpf_cgroup_dev_ctx; access_type is (access << 16) | device type
+CTX_ACCESS_TYPE, CTX_MAJOR, CTX_MINOR = 0, 4, 8
+CHARACTER_DEVICE, ACCESS_MKNOD = 2, 1
+DENY, ALLOW = 0, 1
+ONLY_IF_ABSENT = 1  # BPF_NOEXIST
+
+# The stack holds one denial key. Each other map's key is a slice of it.
+KEY_CGROUP, KEY_MAJOR, KEY_MINOR, KEY_UID, KEY_PADDING = -24, -16, -12, -8, -4
+SCRATCH = -32
+
+
+class DeviceRange(NamedTuple):
+    major: int
+    first_minor: int
+    last_minor: int
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What is compiled in, so that a device outside the fence costs no map lookup."""
+
+    fenced: tuple[DeviceRange, ...]
+    audit: bool = False
+
+
+def build(policy: Policy, features: Features) -> list[Line]:
+    walk = features.walk
+    return [
+        Comment("1. not a fenced device, or a pure mknod: allow"),
+        *_allow_unless_fenced(policy.fenced),
+        Comment("2. granted to the caller's cgroup or an ancestor: allow"),
+        *_if_any_ancestor_in(GRANTS, "allow", walk),
+        Comment("3. inside a lease: deny, root included; a watched lease is only counted"),
+        *_if_any_ancestor_in(LEASED, "count", walk),
+        *_if_any_ancestor_in(WATCHED, "count_and_allow", walk),
+        move(VERDICT, ALLOW if policy.audit else DENY),
+        Comment("4. in an exempt cgroup, or both real and filesystem uid exempt: allow"),
+        *_if_any_ancestor_in(EXEMPT_CGROUPS, "allow", walk),
+        *_allow_exempt_user(features),
+        Comment("5. count it, and deny unless auditing"),
+        jump("count"),
+        Label("count_and_allow"),
+        move(VERDICT, ALLOW),
+        *_count_denial(),
+        move(R0, VERDICT),
+        leave(),
+        Label("allow"),
+        move(R0, ALLOW),
+        leave(),
+    ]
+
+
+def _allow_unless_fenced(fenced: tuple[DeviceRange, ...]) -> Iterator[Line]:
+    yield load(Size.U32, R2, R1, CTX_MAJOR)
+    yield load(Size.U32, R3, R1, CTX_MINOR)
+    for number, devices in enumerate(fenced):
+        outside = f"outside_range_{number}"
+        yield jump_if(R2, "!=", devices.major, outside)
+        yield jump_if(R3, "<", devices.first_minor, outside)
+        yield jump_if(R3, "<=", devices.last_minor, "in_range")
+        yield Label(outside)
+    yield jump("allow")
+    yield Label("in_range")
+    yield load(Size.U32, R4, R1, CTX_ACCESS_TYPE)
+    yield move(R0, R4)
+    yield compute(R0, "&=", 0xFFFF)
+    yield jump_if(R0, "!=", CHARACTER_DEVICE, "allow")
+    # Container runtimes create nodes that they never open, and fail if they cannot.
+    yield compute(R4, ">>=", 16)
+    yield jump_if(R4, "==", ACCESS_MKNOD, "allow")
+    yield store(Size.U32, FP, KEY_MAJOR, R2)
+    yield store(Size.U32, FP, KEY_MINOR, R3)
+    yield move(VERDICT, DENY)
+
+
+def _if_any_ancestor_in(spec: MapSpec, target: str, walk: CgroupOffsets | None) -> Iterator[Line]:
+    again, done = f"next_in_{spec.name}", f"not_in_{spec.name}"
+    if walk:
+        yield from _find_own_cgroup(walk)
+    yield move(LEVEL, 0)
+    yield Label(again)
+    yield from _ancestor_by_walk(walk, done) if walk else _ancestor_by_helper(done)
+    yield store(Size.U64, FP, KEY_CGROUP, R0)
+    yield from _look_up(spec, KEY_CGROUP)
+    yield jump_if(R0, "!=", 0, target)
+    yield compute(LEVEL, "+=", 1)
+    yield jump_if(LEVEL, "<", MAX_LEVELS, again)
+    yield Label(done)
+
+
+def _ancestor_by_helper(past_the_end: str) -> Iterator[Line]:
+    yield move(R1, LEVEL)
+    yield call(Helper.GET_CURRENT_ANCESTOR_CGROUP_ID)
+    yield jump_if(R0, "==", 0, past_the_end)
+
+
+def _find_own_cgroup(walk: CgroupOffsets) -> Iterator[Line]:
+    yield call(Helper.GET_CURRENT_TASK)
+    yield from _read_kernel(Size.U64, walk.cgroups)
+    yield from _read_kernel(Size.U64, walk.dfl_cgrp)
+    yield move(OWN_CGROUP, R0)
+    yield from _read_kernel(Size.U32, walk.level)
+    yield move(OWN_LEVEL, R0)
+
+
+def _ancestor_by_walk(walk: CgroupOffsets, past_the_end: str) -> Iterator[Line]:
+    """What the helper does, for kernels that do not offer it to device programs."""
+    yield jump_if(LEVEL, ">", OWN_LEVEL, past_the_end)
+    yield move(R0, LEVEL)
+    yield compute(R0, "<<=", 3)
+    yield compute(R0, "+=", OWN_CGROUP)
+    for offset in (walk.ancestors, *walk.to_id):
+        yield from _read_kernel(Size.U64, offset)
+
+
+def _allow_exempt_user(features: Features) -> Iterator[Line]:
+    yield call(Helper.GET_CURRENT_UID_GID)
+    yield store(Size.U32, FP, KEY_UID, R0)
+    yield from _look_up(EXEMPT_UIDS, KEY_UID)
+    if features.credentials:
+        # Schedulers open a job's input and output with real uid 0, and hand the descriptor on.
+        yield jump_if(R0, "==", 0, "count")
+        yield call(Helper.GET_CURRENT_TASK)
+        yield from _read_kernel(Size.U64, features.credentials.cred)
+        yield from _read_kernel(Size.U32, features.credentials.fsuid)
+        yield from _look_up(EXEMPT_UIDS, SCRATCH)
+    yield jump_if(R0, "!=", 0, "allow")
+
+
+def _count_denial() -> Iterator[Line]:
+    yield Label("count")
+    yield call(Helper.GET_CURRENT_CGROUP_ID)
+    yield store(Size.U64, FP, KEY_CGROUP, R0)
+    yield call(Helper.GET_CURRENT_UID_GID)
+    yield store(Size.U32, FP, KEY_UID, R0)
+    yield store(Size.U32, FP, KEY_PADDING, 0)
+    yield from _look_up(DENIALS, KEY_CGROUP)
+    yield jump_if(R0, "!=", 0, "increment")
+    # Insert a zero and look again, so that two CPUs that both missed are both counted.
+    yield store(Size.U64, FP, SCRATCH, 0)
+    yield load_map(R1, DENIALS.name)
+    yield from _stack_address(R2, KEY_CGROUP)
+    yield from _stack_address(R3, SCRATCH)
+    yield move(R4, ONLY_IF_ABSENT)
+    yield call(Helper.MAP_UPDATE_ELEM)
+    yield from _look_up(DENIALS, KEY_CGROUP)
+    yield jump_if(R0, "==", 0, "counted")
+    yield Label("increment")
+    yield move(R1, 1)
+    yield atomic_add(Size.U64, R0, 0, R1)
+    yield Label("counted")
+
+
+def _read_kernel(size: Size, offset: int) -> Iterator[Line]:
+    """r0 = *(r0 + offset), with a copy at SCRATCH.
+
+    A failed read gives zero, which is root's uid, so it ends the search instead.
+    """
+    yield move(R3, R0)
+    yield compute(R3, "+=", offset)
+    yield move(R2, 8 if size is Size.U64 else 4)
+    yield from _stack_address(R1, SCRATCH)
+    yield call(Helper.PROBE_READ_KERNEL)
+    yield jump_if(R0, "!=", 0, "count")
+    yield load(size, R0, FP, SCRATCH)
+
+
+def _look_up(spec: MapSpec, key: int) -> Iterator[Line]:
+    yield load_map(R1, spec.name)
+    yield from _stack_address(R2, key)
+    yield call(Helper.MAP_LOOKUP_ELEM)
+
+
+def _stack_address(register: Register, offset: int) -> Iterator[Line]:
+    yield move(register, FP)
+    yield compute(register, "+=", offset)

@@ -1,0 +1,121 @@
+"""bpf(2) as functions that raise BpfError. Objects are plain file descriptors."""
+
+import errno
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from ._shim import ffi, lib
+from .errors import BpfError
+
+INSTRUCTION_SIZE = 8
+# The kernel offers probe_read_kernel only to programs that declare a GPL-compatible licence.
+_LICENSE = b"Dual BSD/GPL"
+_VERIFIER_LOG_SIZE = 1 << 22
+_MAX_PROGRAMS_IN_EFFECT = 1024
+
+
+class MapShape(NamedTuple):
+    type: int
+    key_size: int
+    value_size: int
+
+
+class LinkInfo(NamedTuple):
+    program_id: int
+    cgroup_id: int  # 0 once detached
+
+
+def _checked(result: int, action: str) -> int:
+    if result < 0:
+        raise BpfError(f"bpf(2) cannot {action}: {os.strerror(ffi.errno)}", ffi.errno)
+    return result
+
+
+def _found(result: int, action: str) -> bool:
+    if result < 0 and ffi.errno == errno.ENOENT:
+        return False
+    _checked(result, action)
+    return True
+
+
+def map_create(name: str, shape: MapShape, max_entries: int) -> int:
+    return _checked(lib.map_create(name.encode(), *shape, max_entries), f"create the map {name}")
+
+
+def map_shape(fd: int) -> MapShape:
+    info = ffi.new("struct bpf_map_info *")
+    _checked(lib.object_info(fd, info, ffi.sizeof(info[0])), "describe a map")
+    return MapShape(info.type, info.key_size, info.value_size)
+
+
+def map_lookup(fd: int, key: bytes, value_size: int) -> bytes | None:
+    value = ffi.new("char[]", value_size)
+    found = _found(lib.map_element(lib.BPF_MAP_LOOKUP_ELEM, fd, key, value), "read a map")
+    return bytes(ffi.buffer(value)) if found else None
+
+
+def map_update(fd: int, key: bytes, value: bytes) -> None:
+    _checked(lib.map_element(lib.BPF_MAP_UPDATE_ELEM, fd, key, value), "add to a map")
+
+
+def map_delete(fd: int, key: bytes) -> None:
+    """Deleting what is already gone succeeds."""
+    _found(lib.map_element(lib.BPF_MAP_DELETE_ELEM, fd, key, ffi.NULL), "delete from a map")
+
+
+def map_next_key(fd: int, key: bytes | None, key_size: int) -> bytes | None:
+    following = ffi.new("char[]", key_size)
+    result = lib.map_element(lib.BPF_MAP_GET_NEXT_KEY, fd, key or ffi.NULL, following)
+    return bytes(ffi.buffer(following)) if _found(result, "list a map") else None
+
+
+def program_load(name: str, code: bytes) -> int:
+    arguments = (name.encode(), code, len(code) // INSTRUCTION_SIZE, _LICENSE)
+    fd: int = lib.device_program_load(*arguments, ffi.NULL, 0)
+    if fd >= 0:
+        return fd
+    # Logging slows the verifier and can itself fail a load, so ask only after a failure.
+    cause = ffi.errno
+    log = ffi.new("char[]", _VERIFIER_LOG_SIZE)
+    retried: int = lib.device_program_load(*arguments, log, len(log))
+    if retried >= 0:
+        return retried
+    lines = ffi.string(log).decode(errors="replace").splitlines()
+    complaints = [line for line in lines if line and not line.startswith("processed ")]
+    detail = f" (verifier: {complaints[-1]})" if complaints else ""
+    raise BpfError(f"bpf(2) cannot load the program {name}: {os.strerror(cause)}{detail}", cause)
+
+
+def programs_in_effect(cgroup_fd: int) -> list[int]:
+    """The ids of the device programs that run for a cgroup, its ancestors' included."""
+    ids = ffi.new("uint32_t[]", _MAX_PROGRAMS_IN_EFFECT)
+    count = _checked(lib.device_programs_in_effect(cgroup_fd, ids, len(ids)), "list programs")
+    return list(ids[0:count])
+
+
+def link_create(program_fd: int, cgroup_fd: int) -> int:
+    return _checked(lib.device_link_create(program_fd, cgroup_fd), "attach the program")
+
+
+def link_update(link_fd: int, program_fd: int) -> None:
+    _checked(lib.link_update(link_fd, program_fd), "swap the program")
+
+
+def link_detach(link_fd: int) -> None:
+    _checked(lib.link_detach(link_fd), "detach the program")
+
+
+def link_info(link_fd: int) -> LinkInfo:
+    program_id, cgroup_id = ffi.new("uint32_t *"), ffi.new("uint64_t *")
+    _checked(lib.link_describe(link_fd, program_id, cgroup_id), "describe a link")
+    return LinkInfo(program_id[0], cgroup_id[0])
+
+
+def pin(fd: int, path: Path) -> None:
+    _checked(lib.object_pin(fd, bytes(path)), f"pin {path}")
+
+
+def open_pinned(path: Path) -> int | None:
+    fd: int = lib.object_get(bytes(path))
+    return fd if _found(fd, f"open {path}") else None

@@ -1,0 +1,39 @@
+"""What pyproject.toml cannot say: two cffi modules and one static executable."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+from setuptools import Command, setup
+
+WRAPPER_SOURCE = "hooks/htcondor_wrapper.c"
+
+
+class BuildWrapper(Command):
+    """Takes the place of build_scripts, so that the wrapper is installed beside `gpufence`."""
+
+    def initialize_options(self) -> None:
+        self.build_dir = ""
+        self.executable = None  # bdist_wheel sets it
+
+    def finalize_options(self) -> None:
+        self.build_dir = self.build_dir or self.get_finalized_command("build").build_scripts
+
+    def get_source_files(self) -> list[str]:
+        return [WRAPPER_SOURCE]
+
+    def run(self) -> None:
+        wrapper = Path(self.build_dir, "gpufence-htcondor-wrapper")
+        wrapper.parent.mkdir(parents=True, exist_ok=True)
+        compiler = shlex.split(os.environ.get("CC", "cc"))
+        flags = " ".join(os.environ.get(name, "") for name in ("CPPFLAGS", "CFLAGS", "LDFLAGS"))
+        command = [*compiler, "-std=c11", "-O2", *shlex.split(flags), "-static", "-s"]
+        subprocess.run([*command, "-o", wrapper, WRAPPER_SOURCE], check=True)
+
+
+setup(
+    cffi_modules=["bpf/build_shim.py:ffi", "enforcer/build_linux.py:ffi"],
+    scripts=[WRAPPER_SOURCE],
+    cmdclass={"build_scripts": BuildWrapper},
+)
