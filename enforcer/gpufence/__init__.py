@@ -1,0 +1,1 @@
+"""gpufence makes the kernel enforce a batch scheduler's GPU assignments."""

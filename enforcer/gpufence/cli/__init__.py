@@ -1,0 +1,248 @@
+"""The command line. Each command imports what it needs when it runs, to keep start-up short."""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import click
+
+from .. import client, paths, protocol
+from ..errors import GpufenceError, describe, printable
+
+JSON_FORMAT = 1
+_STATUS_SECONDS = 30
+_EXIT_REFUSED = 125  # as env and timeout: any lower code could be the command's own
+_EXIT_COULD_NOT_CHECK = 3
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Command(click.Command):
+    """Turns an error into one line and an exit code."""
+
+    failure_code = 1
+    usage_code = 2
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            _fail(f"{error.format_message()} See: {ctx.command_path} --help", self.usage_code)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click keeps quiet about it
+        except (GpufenceError, OSError) as error:
+            _fail(describe(error), self.failure_code)
+
+
+class Check(Command):
+    failure_code = _EXIT_COULD_NOT_CHECK
+
+
+class Launcher(Command):
+    failure_code = usage_code = _EXIT_REFUSED
+    allow_interspersed_args = False
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    click.echo(f"gpufence: {printable(message)}", err=True)
+    sys.exit(code)
+
+
+def _print_json(document: dict[str, Any]) -> None:
+    click.echo(json.dumps({"format": JSON_FORMAT, **document}, indent=2))
+
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _lease_options(command: F) -> F:
+    gpus = click.option(
+        "--gpus",
+        required=True,
+        metavar="LIST",
+        help="'none', or GPUs by nvidia-smi index, device node, UUID or PCI address, with commas.",
+    )
+    share = click.option("--share", is_flag=True, help="Share with other --share leases.")
+    wait = click.option(
+        "--wait", type=float, default=0, metavar="SECONDS", help="Wait this long for leased GPUs."
+    )
+    return gpus(share(wait(command)))
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="gpufence", message="%(prog)s %(version)s")
+def gpufence() -> None:
+    """Make the kernel enforce a batch scheduler's GPU assignments."""
+
+
+def main() -> None:
+    gpufence(prog_name="gpufence")
+
+
+@gpufence.command(cls=Command)
+@click.option(
+    "--config",
+    "file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help=f"Read this file instead of {paths.CONFIG}.",
+)
+@click.option("--check", is_flag=True, help="Print the settings as JSON, and start nothing.")
+def daemon(file: Path | None, check: bool) -> None:
+    """Arm the guard and serve leases, in the foreground.
+
+    Stopping the daemon leaves the guard armed.
+    """
+    import dataclasses
+    import logging
+
+    from .. import config
+
+    settings = config.load(file or paths.CONFIG)
+    if check:
+        _print_json(dataclasses.asdict(settings))
+        return
+    from ..daemon import run
+
+    logging.basicConfig(level=logging.INFO, format="gpufence: %(message)s")
+    run(settings)
+
+
+@gpufence.command(cls=Launcher)
+@_lease_options
+@click.option("--user", metavar="USER", help="Run as this user.  [default: root]")
+@click.option("--name", metavar="NAME", help="The lease's name.  [default: run-PID]")
+@click.argument("command", nargs=-1, required=True)
+def run(
+    gpus: str,
+    share: bool,
+    wait: float,
+    user: str | None,
+    name: str | None,
+    command: tuple[str, ...],
+) -> None:
+    """Run a command in a new cgroup, under a lease.
+
+    Returns after teardown, with the command's status, or 125 if it was refused.
+    """
+    from .. import runner
+    from ..node.children import exit_like
+
+    exit_like(runner.run(command, gpus, user, name, share, wait))
+
+
+@gpufence.command(cls=Command)
+@click.option("--cgroup", required=True, metavar="PATH", help="As in /proc/PID/cgroup.")
+@click.option("--name", required=True, metavar="NAME", help="The lease's name.")
+@_lease_options
+def grant(cgroup: str, name: str, gpus: str, share: bool, wait: float) -> None:
+    """Lease GPUs to an existing cgroup.
+
+    Prints the CUDA_VISIBLE_DEVICES that is right inside the fence.
+    """
+    reply = client.ask(protocol.Grant(name=name, gpus=gpus, share=share, wait=wait, cgroup=cgroup))
+    if reply["visible_devices"] is None:
+        click.echo(
+            f"gpufence: job {name} is not fenced: the node is disarmed or in audit mode", err=True
+        )
+    else:
+        click.echo(f"CUDA_VISIBLE_DEVICES={reply['visible_devices']}")
+
+
+@gpufence.command(cls=Command)
+@click.argument("name")
+def release(name: str) -> None:
+    """End a lease, and kill the processes in its cgroups.
+
+    Returns after teardown. Exits 1 if a GPU was quarantined.
+    """
+    reply = client.ask(protocol.Release(name))
+    if reply["reason"]:
+        _fail(f"quarantined {', '.join(reply['quarantined']) or 'no GPU'}: {reply['reason']}", 1)
+
+
+@gpufence.command(cls=Command)
+@_json_option
+def status(as_json: bool) -> None:
+    """Show GPUs and leases."""
+    reply = client.ask(protocol.Status(), _STATUS_SECONDS)
+    if as_json:
+        _print_json(reply)
+    else:
+        from . import views
+
+        views.show_status(reply)
+
+
+@gpufence.command(cls=Check)
+@click.option(
+    "--pid", type=click.IntRange(min=1), required=True, metavar="PID", help="The process."
+)
+@_json_option
+def verify(pid: int, as_json: bool) -> None:
+    """Ask the kernel which GPUs a process can open, and why.
+
+    Works without the daemon. Exits 0 if that matches its lease, 1 on a finding, and 3 if it
+    could not check.
+    """
+    from ..verify import verify_process
+
+    report = verify_process(pid)
+    if as_json:
+        _print_json(report.as_json())
+    else:
+        from . import views
+
+        views.show_report(report)
+    sys.exit(1 if report.findings else 0)
+
+
+@gpufence.command(cls=Command)
+def disarm() -> None:
+    """Remove the guard until the daemon next starts. Signals no job."""
+    from ..disarm import disarm
+
+    was_armed, renumbered = disarm()
+    click.echo("The guard is removed." if was_armed else "No guard was armed.")
+    click.echo("Nothing is fenced until the daemon next starts.")
+    if renumbered:
+        click.echo("These jobs number their GPUs from 0, so a new process may pick the wrong one:")
+    for lease in renumbered:
+        click.echo(printable(f"  {lease}: {', '.join(map(str, lease.gpus))}"))
+
+
+@gpufence.command(cls=Command)
+@click.argument("scheduler", type=click.Choice(["htcondor"]))
+def integrate(scheduler: str) -> None:
+    """Print the lines to add to a scheduler's configuration."""
+    from ..schedulers.htcondor.integrate import integrate
+
+    configuration, warnings = integrate()
+    click.echo(configuration, nl=False)
+    for warning in warnings:
+        click.echo(f"gpufence: warning: {warning}", err=True)
+
+
+@gpufence.command(cls=Launcher)
+@click.option("--gpus", type=click.IntRange(0, 64), default=4, metavar="N", help="[default: 4]")
+@click.option("--no-daemon", is_flag=True, help="Start no daemon, so the node has no guard.")
+@click.argument("command", nargs=-1, required=True)
+def sim(gpus: int, no_daemon: bool, command: tuple[str, ...]) -> None:
+    """Run a command on a simulated GPU node, beside a real daemon."""
+    from ..sim import node
+
+    sys.exit(node.run_command(gpus, command, with_daemon=not no_daemon))
+
+
+@gpufence.command(cls=Command)
+def demo() -> None:
+    """Show the guard at work on a simulated node. Needs root, and no GPU."""
+    from ..sim import demo, node
+    from . import narration
+
+    sys.exit(node.simulate(demo.GPUS, narration.present))

@@ -1,0 +1,88 @@
+"""Tables for people. Colour appears on a terminal only."""
+
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from ..errors import printable
+from ..protocol import Reply
+
+if TYPE_CHECKING:
+    from ..verify import Report
+
+_STATE_STYLES = {"free": "green", "leased": "cyan", "clearing": "yellow", "quarantined": "red"}
+_PIPE_WIDTH = 1000  # so that grep sees whole lines
+
+
+def console() -> Console:
+    screen = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not screen.is_terminal:
+        screen.width = _PIPE_WIDTH
+    return screen
+
+
+def table(*headings: str) -> Table:
+    return Table(*(Column(each, overflow="fold") for each in headings), box=None, pad_edge=False)
+
+
+def show_status(status: Reply) -> None:
+    screen = console()
+    screen.print(f"Mode: {status['mode']}. The guard is {'' if status['armed'] else 'NOT '}armed.")
+    for warning in status["warnings"]:
+        screen.print(_cell(f"Warning: {warning}", "bold yellow"))
+
+    gpus = table("GPU", "Device", "UUID", "State", "Leases")
+    for gpu in status["gpus"]:
+        state = _cell(gpu["state"], _STATE_STYLES[gpu["state"]])
+        names = _cell(", ".join(gpu["leases"]))
+        gpus.add_row(_cell(gpu["index"]), _cell(gpu["device"]), _cell(gpu["uuid"]), state, names)
+    screen.print()
+    screen.print(gpus if status["gpus"] else "No NVIDIA GPU, or its driver is not loaded.")
+    for gpu in status["gpus"]:
+        if gpu["problem"]:
+            screen.print(
+                _cell(f"GPU {gpu['pci_address']} cannot be leased: {gpu['problem']}", "red")
+            )
+
+    index_of = {gpu["uuid"] or gpu["pci_address"]: gpu["index"] for gpu in status["gpus"]}
+    leases = table("Lease", "User", "GPUs", "State", "Cgroups")
+    for lease in status["leases"]:
+        indices = ",".join(str(index_of.get(gpu, gpu)) for gpu in lease["gpus"])
+        state = _cell(
+            lease["state"] if lease["enforced"] else "watched", _STATE_STYLES[lease["state"]]
+        )
+        cgroups = _cell(" ".join(lease["cgroups"]))
+        leases.add_row(_cell(lease["name"]), _cell(lease["user"]), _cell(indices), state, cgroups)
+    if status["leases"]:
+        screen.print()
+        screen.print(leases)
+    for lease in status["leases"]:
+        if lease["reason"]:
+            screen.print(_cell(f"Quarantine: {lease['reason']}", "red"))
+
+
+def show_report(report: "Report") -> None:
+    screen = console()
+    screen.print(_cell(f"{report.process} of {report.user}, in cgroup {report.cgroup}"))
+    screen.print(_cell(f"Lease: {report.lease or 'none'}"))
+    rows = table("GPU", "Device", "Kernel", "Why")
+    for access in report.access:
+        gpu = access.gpu
+        rows.add_row(_cell(gpu.index), _cell(gpu.device), verdict(access.can_open), access.reason)
+    screen.print()
+    screen.print(rows if report.access else "No NVIDIA GPU, or its driver is not loaded.")
+    screen.print()
+    for finding in report.findings:
+        screen.print(_cell(f"{finding.kind}: {finding.message}", "bold red"))
+    if not report.findings:
+        screen.print("The kernel agrees with the leases.", style="green")
+
+
+def verdict(can_open: bool) -> Text:
+    return Text("opens", "green") if can_open else Text("denied", "dim")
+
+
+def _cell(value: object, style: str = "") -> Text:
+    return Text("-" if value in (None, "") else printable(str(value)), style)

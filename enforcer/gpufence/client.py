@@ -1,0 +1,28 @@
+"""The CLI's end of the socket."""
+
+import socket
+
+from . import paths, protocol, store
+from .errors import DaemonDownError
+
+
+def ask(request: protocol.Request, timeout: float | None = None) -> protocol.Reply:
+    message = protocol.encode_request(request)
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(timeout)
+        try:
+            connection.connect(str(paths.SOCKET))
+            connection.sendall(message)
+            with connection.makefile("rb") as stream:
+                line = stream.readline(protocol.MAX_REPLY_BYTES)
+        except OSError as error:
+            raise _down(error.strerror or "timed out") from error
+    if not line:
+        raise _down("it hung up")
+    return protocol.decode_reply(line)
+
+
+def _down(cause: str) -> DaemonDownError:
+    failure = store.read_failure()
+    advice = f"it failed to start: {failure}" if failure else "is gpufence daemon running?"
+    return DaemonDownError(f"the daemon does not answer on {paths.SOCKET} ({cause}); {advice}")

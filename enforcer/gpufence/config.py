@@ -1,0 +1,118 @@
+"""Reads gpufence.toml."""
+
+import codecs
+import difflib
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .errors import ConfigError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MAX_SECONDS = 86400
+
+
+@dataclass(frozen=True)
+class Config:
+    mode: str = "enforce"
+    exempt_users: tuple[str, ...] = ("root", "condor", "nvidia-persistenced", "nvidia-dcgm")
+    exempt_cgroups: tuple[str, ...] = ()
+    visible_devices: str = "index"
+    grace_seconds: float = 30
+    kill_seconds: float = 10
+
+
+def _is_seconds(value: object) -> bool:
+    return (
+        isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= MAX_SECONDS
+    )
+
+
+def _is_user(value: object) -> bool:
+    return isinstance(value, str) and value == value.strip() != "" and value.isprintable()
+
+
+def _is_cgroup(value: object) -> bool:
+    return (
+        isinstance(value, str)
+        and value.startswith("/")
+        and value.isprintable()
+        and ".." not in value.split("/")
+        and not value.startswith("/sys/fs/cgroup")
+    )
+
+
+def _list_of(is_valid: Callable[[object], bool]) -> Callable[[object], bool]:
+    return lambda value: isinstance(value, list) and all(map(is_valid, value))
+
+
+_SECONDS = (_is_seconds, f"a number of seconds from 0 to {MAX_SECONDS}")
+_KEYS: dict[str, tuple[Callable[[object], bool], str]] = {
+    "mode": (lambda value: value in ("enforce", "audit"), '"enforce" or "audit"'),
+    "exempt_users": (_list_of(_is_user), 'a list of user names, such as ["root"]'),
+    "exempt_cgroups": (
+        _list_of(_is_cgroup),
+        'a list of paths as in /proc/PID/cgroup, such as ["/user.slice"]',
+    ),
+    "visible_devices": (lambda value: value in ("index", "uuid"), '"index" or "uuid"'),
+    "handover.grace_seconds": _SECONDS,
+    "handover.kill_seconds": _SECONDS,
+}
+
+
+def load(path: Path) -> Config:
+    """The defaults, if there is no such file."""
+    try:
+        return _from_table(tomllib.loads(_decode(path.read_bytes())))
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and not path.is_symlink():
+            return Config()
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ConfigError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from error
+    except (tomllib.TOMLDecodeError, ConfigError) as error:
+        raise ConfigError(f"{path}: {error}") from error
+
+
+def _decode(data: bytes) -> str:
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _from_table(table: Mapping[str, Any]) -> Config:
+    settings = dict(table)
+    handover = settings.pop("handover", {})
+    if not isinstance(handover, dict):
+        raise ConfigError("handover must be a table: write [handover] on a line of its own")
+    settings.update({f"handover.{key}": value for key, value in handover.items()})
+
+    fields: dict[str, Any] = {}
+    for key, value in settings.items():
+        if key not in _KEYS:
+            raise ConfigError(f"unknown key {key!r}{_suggestion(key)}")
+        is_valid, expected = _KEYS[key]
+        if not is_valid(value):
+            raise ConfigError(f"{key} must be {expected}, not {value!r}")
+        fields[_last_part(key)] = tuple(value) if isinstance(value, list) else value
+    return Config(**fields)
+
+
+def _suggestion(key: str) -> str:
+    known = {_last_part(name): name for name in (*_KEYS, "handover")}
+    word = _last_part(key)
+    if word in known:
+        return f"; it belongs {'under' if '.' in known[word] else 'above'} [handover]"
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"; did you mean {known[close[0]]!r}?" if close else ""
+
+
+def _last_part(key: str) -> str:
+    return key.rpartition(".")[2]

@@ -1,0 +1,77 @@
+"""Things for the event loop to wait on: exits, cgroup changes, and calls that can hang."""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from ..model import ProcessId
+from ..node import linux, processes
+
+T = TypeVar("T")
+
+
+async def exit_of(process: ProcessId) -> None:
+    pidfd = processes.open_pidfd(process)
+    if pidfd is None:
+        return
+    loop, exited = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(pidfd, exited.set)
+    try:
+        await exited.wait()
+    finally:
+        loop.remove_reader(pidfd)
+        os.close(pidfd)
+
+
+class DirectoryWatch:
+    """Calls back when an entry comes or goes. A cgroup's removal shows only in its parent."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
+        self._fd = linux.inotify_init()
+        self._watches: set[int] = set()
+        asyncio.get_running_loop().add_reader(self._fd, self._drain)
+
+    def watch_only(self, directories: Iterable[Path]) -> None:
+        # Without a watch the timer still notices, so no failure here is fatal.
+        current = set()
+        for directory in directories:
+            with contextlib.suppress(OSError):
+                events = linux.IN_CREATE | linux.IN_DELETE
+                current.add(linux.inotify_add_watch(self._fd, directory, events))
+        for watch in self._watches - current:
+            with contextlib.suppress(OSError):
+                linux.inotify_remove_watch(self._fd, watch)
+        self._watches = current
+
+    def _drain(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._fd, 1 << 16)
+        self._on_change()
+
+
+class SlowCall(Generic[T]):
+    """A call that may never return. It costs one thread at most, and never delays our exit."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._function = function
+        self._pending: Future[T] | None = None
+
+    async def result(self, timeout: float) -> T:
+        """Raises asyncio.TimeoutError."""
+        if self._pending is None or self._pending.done():
+            self._pending = Future()
+            self._pending.set_running_or_notify_cancel()  # one caller's timeout cancels nothing
+            threading.Thread(target=self._run, args=(self._pending,), daemon=True).start()
+        return await asyncio.wait_for(asyncio.wrap_future(self._pending), timeout)
+
+    def _run(self, future: "Future[T]") -> None:
+        try:
+            future.set_result(self._function())
+        except Exception as error:
+            future.set_exception(error)

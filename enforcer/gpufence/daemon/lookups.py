@@ -1,0 +1,27 @@
+"""Questions for the driver and the user directory, either of which can hang."""
+
+import asyncio
+
+from ..errors import NodeError
+from ..model import Gpu
+from ..node import inventory, processes
+from .events import SlowCall
+
+_DRIVER_SECONDS = 20
+DIRECTORY_SECONDS = 2
+
+_inventory = SlowCall(inventory.read_gpus)
+
+
+async def gpus() -> list[Gpu]:
+    try:
+        return await _inventory.result(_DRIVER_SECONDS)
+    except asyncio.TimeoutError:
+        raise NodeError(f"/proc/driver/nvidia gave no answer in {_DRIVER_SECONDS} s") from None
+
+
+async def user_name(uid: int) -> str:
+    try:
+        return await SlowCall(lambda: processes.user_name(uid)).result(DIRECTORY_SECONDS)
+    except asyncio.TimeoutError:
+        return str(uid)

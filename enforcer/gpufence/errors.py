@@ -1,0 +1,43 @@
+"""One error type per cause. The message is the one line that an admin reads."""
+
+
+class GpufenceError(Exception):
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+class ConfigError(GpufenceError):
+    """The configuration file cannot be used."""
+
+
+class ProtocolError(GpufenceError):
+    """A message on the socket is malformed."""
+
+
+class RefusedError(GpufenceError):
+    """A well-formed request cannot be granted."""
+
+
+class NodeError(GpufenceError):
+    """The kernel or the driver lacks something, or said no."""
+
+
+class SchedulerError(GpufenceError):
+    """The scheduler gave no usable answer."""
+
+
+class DaemonDownError(GpufenceError):
+    """No daemon answers on the socket."""
+
+
+def printable(text: str) -> str:
+    """Jobs choose some of the text that we print. Keep it on one line, and inert."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return printable(
+            f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        )
+    return printable(str(error))

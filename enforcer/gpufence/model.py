@@ -1,0 +1,91 @@
+"""The values that every layer speaks in."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+_PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([0-9a-f]{2})\.([0-7])", re.I)
+
+
+def pci_address(text: str) -> tuple[int, ...] | None:
+    """Domain, bus, device and function. Tools disagree on width and case, so compare these."""
+    match = _PCI_ADDRESS.fullmatch(text)
+    return tuple(int(part or "0", 16) for part in match.groups()) if match else None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    address: str  # on the PCI bus
+    index: int | None  # nvidia-smi's, which is PCI order
+    uuid: str | None
+    major: int
+    minor: int | None
+    problem: str | None = None  # why it cannot be leased
+
+    @property
+    def id(self) -> str:
+        return self.uuid or self.address
+
+    @property
+    def device(self) -> str | None:
+        return None if self.minor is None else f"/dev/nvidia{self.minor}"
+
+    def is_same(self, other: "Gpu") -> bool:
+        return self.address == other.address or (
+            self.minor is not None and self.minor == other.minor
+        )
+
+    def __str__(self) -> str:
+        short = self.uuid[: len("GPU-12345678")] if self.uuid else self.address
+        return f"GPU {short}" if self.index is None else f"GPU {self.index} ({short})"
+
+
+class Cgroup(NamedTuple):
+    """The id is its identity. Paths are reused."""
+
+    id: int
+    path: str  # as in /proc/PID/cgroup
+
+    def contains(self, path: str) -> bool:
+        return path == self.path or path.startswith(self.path.rstrip("/") + "/")
+
+
+class ProcessId(NamedTuple):
+    """Pids are reused; a pid with its start time is not."""
+
+    pid: int
+    started: int  # clock ticks since boot
+
+
+class State(str, Enum):
+    FREE = "free"
+    LEASED = "leased"
+    CLEARING = "clearing"
+    QUARANTINED = "quarantined"
+
+
+@dataclass(frozen=True)
+class Lease:
+    name: str
+    origin: str  # run, grant, recovered, or a scheduler's name
+    uid: int
+    user: str
+    gpus: tuple[Gpu, ...]
+    cgroups: tuple[Cgroup, ...]
+    shared: tuple[str, ...] = ()  # addresses of the GPUs that it shares on purpose
+    enforced: bool = True  # fixed at its start: CUDA numbers GPUs differently inside a fence
+    owner: ProcessId | None = None  # the lease ends when this process does
+    slot: str | None = None
+    state: State = State.LEASED
+    killed: tuple[ProcessId, ...] | None = None  # who had not yet died after its one kill
+    reason: str | None = None  # for a quarantine
+
+    def covers(self, cgroup_path: str) -> bool:
+        return any(cgroup.contains(cgroup_path) for cgroup in self.cgroups)
+
+    def holds(self, gpu: Gpu) -> bool:
+        return any(gpu.is_same(own) for own in self.gpus)
+
+    def __str__(self) -> str:
+        return f"job {self.name} ({', '.join(filter(None, (self.user, self.slot)))})"

@@ -1,0 +1,1 @@
+"""What the kernel and the driver say about this node."""

@@ -1,0 +1,154 @@
+"""The socket's wire format: one line of JSON each way, then the connection closes."""
+
+import json
+import re
+from dataclasses import MISSING, asdict, dataclass, fields
+from typing import Any, get_type_hints
+
+from .config import MAX_SECONDS
+from .errors import ProtocolError, RefusedError
+
+VERSION = 1
+MAX_REQUEST_BYTES = 16 * 1024
+MAX_REPLY_BYTES = 16 * 1024 * 1024
+
+_LEASE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@:+-]{0,127}")
+
+
+@dataclass(frozen=True)
+class Status:
+    pass
+
+
+@dataclass(frozen=True)
+class FenceHtcondorJob:
+    """It has no fields, because nothing that a job says is believed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeaseRequest:
+    name: str
+    gpus: str
+    share: bool = False
+    wait: float = 0
+
+    def __post_init__(self) -> None:
+        if not _LEASE_NAME.fullmatch(self.name):
+            raise ProtocolError(
+                f"bad lease name {self.name!r}: use up to 128 letters, digits and _ . @ : + -, "
+                "and start with a letter or digit"
+            )
+        if not 0 <= self.wait <= MAX_SECONDS:
+            raise ProtocolError(f"wait must be from 0 to {MAX_SECONDS} seconds, not {self.wait}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grant(LeaseRequest):
+    cgroup: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(LeaseRequest):
+    """A lease on a new cgroup, which ends when the caller does."""
+
+    uid: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.uid < 2**32 - 1:
+            raise ProtocolError(f"{self.uid} is not a uid")
+
+
+@dataclass(frozen=True)
+class Release:
+    name: str
+
+
+@dataclass(frozen=True)
+class Finish:
+    """Ends the lease that the caller got with Run. Its name may have passed to another."""
+
+    name: str
+
+
+Request = Status | FenceHtcondorJob | Grant | Run | Release | Finish
+Reply = dict[str, Any]
+
+_OPERATIONS: dict[str, type[Request]] = {
+    "status": Status,
+    "fence-htcondor-job": FenceHtcondorJob,
+    "grant": Grant,
+    "run": Run,
+    "release": Release,
+    "finish": Finish,
+}
+
+
+def encode_request(request: Request) -> bytes:
+    operation = next(name for name, kind in _OPERATIONS.items() if kind is type(request))
+    line = _encode({"op": operation, **asdict(request)})
+    if len(line) > MAX_REQUEST_BYTES:
+        raise too_long()
+    return line
+
+
+def too_long() -> ProtocolError:
+    return ProtocolError(f"malformed request: longer than {MAX_REQUEST_BYTES} bytes")
+
+
+def decode_request(line: bytes) -> Request:
+    message = _decode(line, "request")
+    operation = message.pop("op", None)
+    if not isinstance(operation, str) or operation not in _OPERATIONS:
+        raise ProtocolError(f"malformed request: unknown op {operation!r}")
+    kind = _OPERATIONS[operation]
+    types = get_type_hints(kind)
+    for name, value in message.items():
+        if name not in types:
+            raise ProtocolError(f"malformed request: {operation} takes no field {name!r}")
+        if type(value) is not types[name] and (type(value), types[name]) != (int, float):
+            raise ProtocolError(f"malformed request: {name} must be of type {types[name].__name__}")
+    for field in fields(kind):
+        if field.default is MISSING and field.name not in message:
+            raise ProtocolError(f"malformed request: {operation} needs the field {field.name!r}")
+    return kind(**message)
+
+
+def encode_reply(request: Request, reply: Reply) -> bytes:
+    if isinstance(request, FenceHtcondorJob):
+        # Plain words spare the static wrapper a JSON parser.
+        devices = reply["visible_devices"]
+        return b"pass\n" if devices is None else f"fenced {devices}\n".encode()
+    return _encode({"ok": True, **reply})
+
+
+def encode_refusal(request: Request | None, reason: str) -> bytes:
+    if isinstance(request, FenceHtcondorJob):
+        return f"refused {reason}\n".encode()
+    return _encode({"ok": False, "error": reason})
+
+
+def decode_reply(line: bytes) -> Reply:
+    message = _decode(line, "reply")
+    if not message.pop("ok", False):
+        raise RefusedError(str(message.get("error")))
+    return message
+
+
+def _encode(message: dict[str, Any]) -> bytes:
+    return json.dumps({"version": VERSION, **message}).encode() + b"\n"
+
+
+def _decode(line: bytes, what: str) -> dict[str, Any]:
+    try:
+        message = json.loads(line.decode())
+    except (ValueError, RecursionError) as error:
+        raise ProtocolError(f"malformed {what}: not a line of JSON") from error
+    if not isinstance(message, dict):
+        raise ProtocolError(f"malformed {what}: not a JSON object")
+    version = message.pop("version", None)
+    if type(version) is not int or version != VERSION:
+        raise ProtocolError(
+            f"the {what} has protocol version {version!r}; this side speaks {VERSION}"
+        )
+    return message

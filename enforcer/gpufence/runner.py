@@ -1,0 +1,75 @@
+"""`gpufence run`: a command under a lease, with the manners of env(1) and timeout(1)."""
+
+import contextlib
+import os
+import pwd
+import signal
+import sys
+from collections.abc import Sequence
+
+from . import client, protocol
+from .errors import DaemonDownError, GpufenceError, RefusedError, describe
+from .model import Cgroup
+from .node import children, linux, members
+from .node.cgroups import Hierarchy
+from .store import is_disarmed
+
+
+def run(
+    command: Sequence[str], gpus: str, user: str | None, name: str | None, share: bool, wait: float
+) -> int:
+    """Returns the command's exit code, or minus the signal that killed it, after teardown."""
+    account = None if user is None else _account(user)
+    name = f"run-{os.getpid()}" if name is None else name
+    uid = account.pw_uid if account else os.getuid()
+    children.let_interrupts_kill()
+    grant = client.ask(protocol.Run(name=name, gpus=gpus, share=share, wait=wait, uid=uid))
+    cgroup = Cgroup(grant["cgroup_id"], grant["lease"]["cgroups"][0])
+    hierarchy = Hierarchy.find()
+
+    environment = children.inherited_environment()
+    if account:
+        environment.update(HOME=account.pw_dir, USER=account.pw_name, LOGNAME=account.pw_name)
+    if grant["visible_devices"] is None:
+        _warn(f"job {name} is not fenced: the node is disarmed or in audit mode")
+    else:
+        environment["CUDA_VISIBLE_DEVICES"] = grant["visible_devices"]
+    parent = os.getpid()
+
+    def become_the_command() -> int:
+        hierarchy.join(cgroup)
+        if account:
+            children.become(account)
+        # The daemon ends the job when we die; this covers for a daemon that is down. A change of
+        # uid clears the signal, so it comes last.
+        linux.set_parent_death_signal(signal.SIGKILL)
+        return (
+            children.execute(command, environment)
+            if os.getppid() == parent
+            else children.EXIT_FAILED
+        )
+
+    status = children.Child(become_the_command).wait()
+    try:
+        if reason := client.ask(protocol.Finish(name))["reason"]:
+            _warn(f"the GPUs of job {name} are quarantined: {reason}")
+    except DaemonDownError as error:
+        _warn(f"{error} The lease of job {name} ends when it is back.")
+        if grant["lease"]["enforced"] and not is_disarmed():
+            with contextlib.suppress(OSError):
+                members.kill_all(hierarchy, cgroup)
+    except GpufenceError as error:
+        _warn(describe(error))
+    return status
+
+
+def _account(user: str) -> pwd.struct_passwd:
+    with contextlib.suppress(KeyError, ValueError):
+        return pwd.getpwnam(user)
+    with contextlib.suppress(KeyError, ValueError, OverflowError):
+        return pwd.getpwuid(int(user))
+    raise RefusedError(f"there is no user {user!r}")
+
+
+def _warn(message: str) -> None:
+    print(f"gpufence: {message}", file=sys.stderr)

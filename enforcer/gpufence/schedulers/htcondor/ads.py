@@ -1,0 +1,78 @@
+"""From slot ads to GPUs. An ad carries no minor, and names a GPU in one of several ways."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ... import gpulist
+from ...errors import RefusedError, SchedulerError
+from ...model import Gpu
+from .. import Assignment
+
+Ad = Mapping[str, Any]  # attribute names in lower case
+
+
+def find_slot(slots: Sequence[Ad], name: str) -> Ad:
+    found = [ad for ad in slots if str(ad.get("name")).partition("@")[0] == name]
+    if len(found) != 1:
+        raise SchedulerError(f"the startd lists {len(found)} slots named {name}")
+    return found[0]
+
+
+def assignment(ad: Ad, slots: Sequence[Ad], gpus: Sequence[Gpu]) -> Assignment:
+    slot = ad["name"]
+    if ad.get("partitionableslot"):
+        raise RefusedError(f"{slot} is partitionable: it lists every GPU and runs no job itself")
+    if ad.get("state") != "Claimed":
+        raise RefusedError(f"{slot} is {ad.get('state')}, not Claimed: its job is being evicted")
+    ids = _ids(ad.get("assignedgpus"))
+    if not ids and ad.get("gpus"):
+        raise RefusedError(
+            f"{slot} has GPUs = {ad['gpus']} but no AssignedGPUs, so nothing says which; "
+            "use feature : GPUs, or list ids in MACHINE_RESOURCE_GPUs"
+        )
+    chosen = {gpu_id: _resolve(gpu_id, ad, gpus) for gpu_id in ids}
+    repeated = _repeated_ids(ad, slots)
+    return Assignment(
+        str(ad.get("jobid") or slot),
+        gpulist.in_pci_order(chosen.values(), gpus),
+        tuple(gpu.address for gpu_id, gpu in chosen.items() if gpu_id in repeated),
+    )
+
+
+def _ids(value: object) -> list[str]:
+    return re.findall(r"[^,\s]+", value) if isinstance(value, str) else []
+
+
+def _repeated_ids(ad: Ad, slots: Sequence[Ad]) -> set[str]:
+    """The GPUs that the site offers more than once, as -repeat and -divide do."""
+    offered = Counter(_ids(ad.get("detectedgpus")))
+    if not offered:
+        # A manual list leaves only a count there. Dynamic and backfill slots repeat ids that
+        # other slots own, so they declare nothing.
+        owners = (s for s in slots if not s.get("dynamicslot") and not s.get("backfillslot"))
+        offered = Counter(gpu_id for s in owners for gpu_id in _ids(s.get("assignedgpus")))
+    return {gpu_id for gpu_id, count in offered.items() if count > 1}
+
+
+def _resolve(gpu_id: str, ad: Ad, gpus: Sequence[Gpu]) -> Gpu:
+    """CUDAn counts in CUDA's order, which need not be PCI order: the ad's UUID comes first."""
+    if gpulist.is_mig(gpu_id):
+        return gpulist.resolve(gpu_id, gpus)
+    uuid = _property(ad, gpu_id, "deviceuuid")
+    address = _property(ad, gpu_id, "devicepcibusid")
+    if address and not gpulist.is_mig(uuid or ""):
+        there = gpulist.matches(address, gpus)
+        # Some drivers keep the UUID out of procfs. A GPU with another UUID is another GPU.
+        if there and (uuid is None or there[0].uuid is None):
+            return gpulist.resolve(address, gpus)
+    return gpulist.resolve(uuid or gpu_id, gpus)
+
+
+def _property(ad: Ad, gpu_id: str, name: str) -> str | None:
+    """From the GPU's nested ad, or from the flat attributes of -not-nested."""
+    stem = re.sub(r"\W", "_", gpu_id).lower()
+    nested = ad.get(f"gpus_{stem}")
+    value = nested.get(name) if isinstance(nested, dict) else ad.get(stem + name)
+    return value if isinstance(value, str) and value else None

@@ -1,0 +1,64 @@
+"""Asks the local startd for its slots. The collector's copy is too old to trust."""
+
+import itertools
+import json
+import os
+from pathlib import Path
+
+from ...errors import SchedulerError, describe
+from ...model import ProcessId
+from ...node import processes
+from . import tools
+from .ads import Ad
+
+
+class Startd:
+    def __init__(self, process: ProcessId) -> None:
+        self.process = process
+        self._address_file: Path | None = None
+        # A tarball install is on no PATH, and has its configuration wherever the startd was told.
+        program = processes.root_program(process)
+        self._tool_directories = [program.parent.parent / "bin"] if program else []
+        self._environment = dict(os.environ)
+        if config := processes.environment_variable(process, "CONDOR_CONFIG"):
+            self._environment["CONDOR_CONFIG"] = config
+
+    async def slot_ads(self, slot: str) -> list[Ad]:
+        """That slot, and every slot that has GPUs."""
+        wanted = f'AssignedGPUs =!= undefined || splitSlotName(Name)[0] == "{slot}"'
+        address = await self._address()
+        output = await self._run(
+            "condor_status", "-direct", address, "-json", "-constraint", wanted
+        )
+        try:
+            # Attribute names ignore case.
+            ads = json.loads(
+                output.strip() or "[]",
+                object_hook=lambda ad: {name.lower(): value for name, value in ad.items()},
+                strict=False,
+            )
+        except (ValueError, RecursionError) as error:
+            raise SchedulerError(f"condor_status printed no JSON: {error}") from error
+        if not isinstance(ads, list) or not all(isinstance(ad, dict) for ad in ads):
+            raise SchedulerError("condor_status printed no list of ads")
+        return ads
+
+    async def _address(self) -> str:
+        if self._address_file is None or not self._address_file.exists():
+            pairs = itertools.pairwise(processes.command_line(self.process))
+            local_name = next((pair for pair in pairs if pair[0] == "-local-name"), ())
+            question = ("-subsystem", "STARTD", *local_name, "STARTD_ADDRESS_FILE")
+            self._address_file = Path((await self._run("condor_config_val", *question)).strip())
+        try:
+            address = self._address_file.read_text(errors="replace").partition("\n")[0].strip()
+        except OSError as error:
+            raise SchedulerError(f"cannot find the startd: {describe(error)}") from error
+        if not address.startswith("<"):
+            raise SchedulerError(f"cannot find the startd: {self._address_file} holds no address")
+        return address
+
+    async def _run(self, name: str, *arguments: str) -> str:
+        tool = tools.find(name, self._tool_directories)
+        if tool is None:
+            raise SchedulerError(f"cannot ask the startd: {name} is not on the daemon's PATH")
+        return await tools.run(tool, arguments, self._environment)

@@ -1,0 +1,63 @@
+"""Finds a job's starter, slot and cgroup from the node's processes."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Callable, Sequence
+
+from ...errors import RefusedError
+from ...model import ProcessId
+from ...node import processes
+from ...node.cgroups import lineage
+
+
+def starter_above(process: ProcessId) -> ProcessId | None:
+    """A pilot job runs a startd and starters of its own, but never as root."""
+    for child, parent in itertools.pairwise(processes.ancestors(process)):
+        if _runs(child, "condor_starter") and _runs(parent, "condor_startd"):
+            return child
+    return None
+
+
+def has_successor(starter: ProcessId, startd: ProcessId, slot: str) -> bool:
+    for sibling in processes.children(startd):
+        if sibling.started > starter.started and _runs(sibling, "condor_starter"):
+            with contextlib.suppress(RefusedError, ProcessLookupError):
+                if slot_name(processes.command_line(sibling)) == slot:
+                    return True
+    return False
+
+
+def slot_name(command_line: Sequence[str]) -> str:
+    # With STARTER_LOG_NAME_APPEND, -a may be a job id or absent, and -slot-name is added.
+    for option in ("-slot-name", "-a"):
+        for word, value in itertools.pairwise(command_line):
+            if word == option and re.fullmatch(r"[\w.-]+", value, re.ASCII):
+                return value
+    raise RefusedError(f"the starter's command line names no slot: {' '.join(command_line)}")
+
+
+def job_cgroup(path: str, slot: str, owner_of: Callable[[str], int]) -> str:
+    """The cgroup that the starter made for the job, among a path's ancestors.
+
+    Before 24.8.1 it is condor_<execute>_<slot@host>. Since then it is <the like>.slice, in
+    which the job can move freely, and condor_ssh_to_job has <the like>/sshd.slice beside it.
+    The search runs from the root and stops at the first cgroup that a user owns, because below
+    that one a job chooses the names.
+    """
+    named_for_slot = re.compile(rf"_{re.escape(slot)}@[^/]+$")
+    for candidate in lineage(path):
+        if named_for_slot.search(candidate):
+            ssh = f"{candidate}/sshd.slice"
+            return ssh if owner_of(candidate) == 0 and ssh in lineage(path) else candidate
+        if owner_of(candidate) != 0:
+            break
+    raise RefusedError(
+        f"the caller is in cgroup {path}, which HTCondor did not make for the job in {slot}; "
+        "jobs need a cgroup v2 of their own, so BASE_CGROUP must not be empty"
+    )
+
+
+def _runs(process: ProcessId, program: str) -> bool:
+    executable = processes.root_program(process)
+    return executable is not None and executable.name == program

@@ -1,0 +1,1 @@
+"""The simulated node, and the demo that runs on it."""

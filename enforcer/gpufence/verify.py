@@ -1,0 +1,121 @@
+"""Sets what the kernel lets one process open beside what its lease says. Needs no daemon."""
+
+import errno
+import os
+from dataclasses import asdict, dataclass
+
+from . import store
+from .errors import NodeError
+from .fence import Fence, Rules
+from .ledger import Ledger
+from .model import Gpu, Lease
+from .node import inventory, processes
+from .node.cgroups import Hierarchy, lineage
+from .node.probe import probe
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Access:
+    gpu: Gpu
+    can_open: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    process: str
+    user: str
+    cgroup: str
+    lease: Lease | None
+    access: list[Access]
+    findings: list[Finding]
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "ok": not self.findings,
+            "findings": [asdict(finding) for finding in self.findings],
+            "can_open": sorted(str(each.gpu.device) for each in self.access if each.can_open),
+            "reasons": {each.gpu.device: each.reason for each in self.access},
+            "cgroup": self.cgroup,
+            "lease": self.lease.name if self.lease else None,
+        }
+
+
+def verify_process(pid: int) -> Report:
+    if os.geteuid() != 0:
+        raise NodeError("verify needs root: it places a probe in the process's cgroup")
+    process = processes.identify(pid)
+    if process is None:
+        raise NodeError(f"there is no process {pid}")
+    hierarchy = Hierarchy.find()
+    credentials = processes.credentials(process)
+    cgroups = [hierarchy.look_up(path) for path in lineage(processes.cgroup_path(process))]
+    gpus = {gpu.device: gpu for gpu in inventory.read_gpus() if gpu.device}
+    errnos = probe(hierarchy, cgroups[-1], credentials, list(gpus))
+
+    fence = Fence(hierarchy)
+    rules = fence.rules() if fence.armed else None
+    ledger = store.load_ledger() or Ledger()
+    lease = next((each for each in ledger.live() if set(each.cgroups) & set(cgroups)), None)
+    caller = _Caller({cgroup.id for cgroup in cgroups}, {credentials.uids[0], credentials.uids[3]})
+    who = processes.describe(process)
+
+    findings = [] if rules else [Finding("no-guard", _why_no_guard())]
+    access = []
+    for device, gpu in gpus.items():
+        can_open = errnos[device] == 0
+        reason = caller.reason(gpu, errnos[device], rules)
+        access.append(Access(gpu, can_open, reason))
+        is_leased = lease is not None and lease.holds(gpu)
+        if is_leased and not can_open:
+            message = f"{who} cannot open {device}, which {lease} leases: {reason}"
+            findings.append(Finding("leased-but-denied", message))
+        elif can_open and not is_leased and rules and (lease or not caller.exemption(rules)):
+            message = f"{who} can open {device} without a lease on it: {reason}"
+            findings.append(Finding("open-without-lease", message))
+    user = processes.user_name(credentials.uids[0])
+    return Report(who, user, cgroups[-1].path, lease, access, findings)
+
+
+@dataclass(frozen=True)
+class _Caller:
+    """A process as the guard sees it."""
+
+    cgroup_ids: set[int]
+    uids: set[int]
+
+    def exemption(self, rules: Rules) -> str | None:
+        if self.cgroup_ids & rules.exemptions.cgroup_ids:
+            return "exempt cgroup"
+        return "exempt user" if self.uids <= rules.exemptions.uids else None
+
+    def reason(self, gpu: Gpu, outcome: int, rules: Rules | None) -> str:
+        if outcome not in (0, errno.EPERM):
+            return f"the device file gives: {os.strerror(outcome)}"
+        allowed, rule = self._rule(gpu, rules) if rules else (True, "no guard")
+        if allowed and outcome:
+            return "another device program denies it"
+        if not allowed and not outcome:
+            return f"{rule}, but the guard lets it pass, as it does in audit mode"
+        return rule
+
+    def _rule(self, gpu: Gpu, rules: Rules) -> tuple[bool, str]:
+        if any((each, gpu.major, gpu.minor) in rules.grants for each in self.cgroup_ids):
+            return True, "granted to its cgroup"
+        if self.cgroup_ids & rules.leased:
+            return False, "not in its lease"
+        if self.cgroup_ids & rules.watched:
+            return True, "its lease is only watched"
+        exemption = self.exemption(rules)
+        return exemption is not None, exemption or "no lease"
+
+
+def _why_no_guard() -> str:
+    cause = "gpufence is disarmed" if store.is_disarmed() else "the guard is not armed"
+    return f"{cause}, so it fences nothing; start gpufence daemon"
