@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
+#include <limits.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,6 +24,8 @@
 #define SOCKET_PATH "/run/gpufence/socket"
 #define MODE_PATH "/run/gpufence/mode"
 #define FAILURE_PATH "/run/gpufence/failure"
+#define LEASED_CGROUPS_PATH "/run/gpufence/leased-cgroups"
+#define CGROUP_MOUNT "/sys/fs/cgroup" /* HTCondor knows no other */
 #define SITE_WRAPPER "GPUFENCE_SITE_WRAPPER"
 #define REQUEST "{\"version\": 1, \"op\": \"fence-htcondor-job\"}\n"
 
@@ -49,16 +52,24 @@ static bool is_set(const char *value)
 	return value != NULL && *value != '\0';
 }
 
-/* Leaves the line empty if the file cannot be read. */
-static void read_first_line(const char *path, char *line, int size)
+/* Copies the rest of a file's first line that starts with the prefix; nothing if there is none. */
+static bool find_line(const char *path, const char *prefix, char *rest, size_t size)
 {
 	FILE *file = fopen(path, "re");
+	const char *found = NULL;
+	char *line = NULL;
+	size_t capacity = 0;
 
-	if (file == NULL || fgets(line, size, file) == NULL)
-		line[0] = '\0';
-	line[strcspn(line, "\n")] = '\0';
-	if (file != NULL)
-		fclose(file);
+	rest[0] = '\0';
+	if (file == NULL)
+		return false;
+	while (found == NULL && getline(&line, &capacity, file) > 0)
+		found = after_prefix(line, prefix);
+	if (found != NULL)
+		snprintf(rest, size, "%.*s", (int)strcspn(found, "\n"), found);
+	free(line);
+	fclose(file);
+	return found != NULL;
 }
 
 /* In audit mode, and after disarm, no job is refused. */
@@ -66,7 +77,7 @@ static bool is_enforcing(void)
 {
 	char mode[32];
 
-	read_first_line(MODE_PATH, mode, sizeof(mode));
+	find_line(MODE_PATH, "", mode, sizeof(mode));
 	return strcmp(mode, "audit") != 0 && strcmp(mode, "disarmed") != 0;
 }
 
@@ -86,21 +97,34 @@ static bool environment_names_a_gpu(void)
 static bool machine_ad_counts_a_gpu(void)
 {
 	const char *path = getenv("_CONDOR_MACHINE_AD");
-	FILE *ad = path != NULL ? fopen(path, "re") : NULL;
-	char *line = NULL;
-	size_t size = 0;
-	bool found = false;
+	char count[32];
 
-	if (ad == NULL)
+	return path != NULL && find_line(path, "GPUs = ", count, sizeof(count)) &&
+	       strtod(count, NULL) > 0;
+}
+
+/*
+ * HTCondor puts a job into the last job's cgroup if it could not remove it. Until the daemon
+ * has ended that job's lease, this one would inherit its GPUs.
+ */
+static bool cgroup_is_leased(void)
+{
+	char path[PATH_MAX] = CGROUP_MOUNT;
+	char *relative = path + strlen(CGROUP_MOUNT);
+
+	if (!find_line("/proc/self/cgroup", "0::", relative, sizeof(path) - strlen(CGROUP_MOUNT)))
 		return false;
-	while (!found && getline(&line, &size, ad) > 0) {
-		const char *count = after_prefix(line, "GPUs = ");
+	for (char *slash; (slash = strrchr(relative, '/')) != NULL; *slash = '\0') {
+		struct stat status;
+		char id[32], rest[1];
 
-		found = count != NULL && strtod(count, NULL) > 0;
+		if (stat(path, &status) < 0)
+			continue;
+		snprintf(id, sizeof(id), "%llu\n", (unsigned long long)status.st_ino);
+		if (find_line(LEASED_CGROUPS_PATH, id, rest, sizeof(rest)))
+			return true;
 	}
-	free(line);
-	fclose(ad);
-	return found;
+	return false;
 }
 
 /* One request and its reply. Returns 0, or why there was no reply. */
@@ -162,7 +186,7 @@ static const char *fence_job(void)
 	if (error != 0) {
 		char failure[1024];
 
-		read_first_line(FAILURE_PATH, failure, sizeof(failure));
+		find_line(FAILURE_PATH, "", failure, sizeof(failure));
 		snprintf(reply, sizeof(reply), "the daemon does not answer on %s (%s)%s%s", SOCKET_PATH,
 			 strerror(error), is_set(failure) ? "; it failed to start: " : "", failure);
 	} else if ((rest = after_prefix(reply, "fenced ")) != NULL) {
@@ -207,7 +231,7 @@ int main(int argc, char **argv)
 		return EXIT_REFUSED;
 	}
 
-	if (environment_names_a_gpu() || machine_ad_counts_a_gpu()) {
+	if (environment_names_a_gpu() || machine_ad_counts_a_gpu() || cgroup_is_leased()) {
 		const char *reason = fence_job();
 
 		/* Refusing condor_ssh_to_job, which joins a running job, would evict that job. */

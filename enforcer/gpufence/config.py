@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ else:
     import tomli as tomllib
 
 MAX_SECONDS = 86400
+
+_USER_NAME = re.compile(r"(?!\d+$)[^\s,;:]+")
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ def _is_seconds(value: object) -> bool:
 
 
 def _is_user(value: object) -> bool:
-    return isinstance(value, str) and value == value.strip() != "" and value.isprintable()
+    # A missing user is no error, so a name that can never exist must not pass for one.
+    return isinstance(value, str) and value.isprintable() and bool(_USER_NAME.fullmatch(value))
 
 
 def _is_cgroup(value: object) -> bool:

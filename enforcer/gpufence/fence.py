@@ -132,6 +132,12 @@ class Fence:
         return {Denial(*key) for key in self._guard.map(maps.DENIALS).keys()}
 
 
+def rules_in_force(hierarchy: Hierarchy) -> Rules | None:
+    """None if no guard is armed."""
+    fence = Fence(hierarchy) if paths.PINS.exists() else None
+    return fence.rules() if fence and fence.armed else None
+
+
 @_as_node_error()
 def remove_guard() -> bool:
     """Returns whether there was one."""

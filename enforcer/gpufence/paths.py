@@ -1,4 +1,4 @@
-"""Where gpufence keeps things. The HTCondor wrapper knows SOCKET, MODE and FAILURE too."""
+"""Where gpufence keeps things. The HTCondor wrapper has its own copy of those that it reads."""
 
 from pathlib import Path
 
@@ -10,4 +10,5 @@ SOCKET = RUN / "socket"
 LOCK = RUN / "daemon.pid"
 LEDGER = RUN / "ledger.json"
 MODE = RUN / "mode"  # enforce, audit or disarmed: what hooks need while the daemon is down
+LEASED_CGROUPS = RUN / "leased-cgroups"  # their ids, for a job that lands in a reused one
 FAILURE = RUN / "failure"  # why the daemon last failed to start

@@ -43,6 +43,9 @@ def read_failure() -> str | None:
 def save_ledger(ledger: Ledger) -> None:
     document = {"format": LEDGER_FORMAT, "leases": [asdict(lease) for lease in ledger]}
     _replace(paths.LEDGER, json.dumps(document) + "\n", 0o600)
+    unfinished = (lease for lease in ledger if lease.killed is None)
+    ids = "".join(f"{cgroup.id}\n" for lease in unfinished for cgroup in lease.cgroups)
+    _replace(paths.LEASED_CGROUPS, ids, 0o644)
 
 
 def load_ledger() -> Ledger | None:

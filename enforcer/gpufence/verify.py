@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from . import store
 from .errors import NodeError
-from .fence import Fence, Rules
+from .fence import Rules, rules_in_force
 from .ledger import Ledger
 from .model import Gpu, Lease
 from .node import inventory, processes
@@ -59,8 +59,7 @@ def verify_process(pid: int) -> Report:
     gpus = {gpu.device: gpu for gpu in inventory.read_gpus() if gpu.device}
     errnos = probe(hierarchy, cgroups[-1], credentials, list(gpus))
 
-    fence = Fence(hierarchy)
-    rules = fence.rules() if fence.armed else None
+    rules = rules_in_force(hierarchy)
     ledger = store.load_ledger() or Ledger()
     lease = next((each for each in ledger.live() if set(each.cgroups) & set(cgroups)), None)
     caller = _Caller({cgroup.id for cgroup in cgroups}, {credentials.uids[0], credentials.uids[3]})

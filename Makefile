@@ -1,0 +1,53 @@
+# On Debian and Ubuntu, `sudo make demo` and `sudo make test` install what they need.
+PYTHON ?= python3
+VENV := build/venv
+BIN := $(VENV)/bin
+SOURCES := pyproject.toml setup.py \
+	$(shell find bpf enforcer hooks -name __pycache__ -prune -o \( -type d -o -name '*.py' -o -name '*.c' \) -print)
+WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wstrict-prototypes -Werror
+export PYTHONDONTWRITEBYTECODE := 1
+
+.PHONY: demo test lint clean root
+
+demo: root $(VENV)/.installed
+	@$(BIN)/gpufence demo
+
+# TESTS narrows the run: sudo make test TESTS='tests/kernel -k disarm'
+test: root $(VENV)/.dev build/htcondor-23/.ready build/htcondor-25/.ready
+	@packaging/apt-ensure iproute2 procps util-linux
+	$(BIN)/pytest --numprocesses 3 --dist loadscope $(TESTS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(CC) -std=c11 -O2 $(WARNINGS) -c -o /dev/null hooks/htcondor_wrapper.c
+	$(CC) -std=gnu11 -O2 $(WARNINGS) -Wno-unused-function -c -o /dev/null bpf/shim.c
+
+clean:
+	rm -rf build *.egg-info
+
+root:
+	@[ "$$(id -u)" = 0 ] || { echo "This needs root, to load an eBPF program: sudo make $(MAKECMDGOALS)" >&2; exit 1; }
+
+$(BIN)/pip:
+	@packaging/apt-ensure gcc libc6-dev python3-dev python3-venv
+	$(PYTHON) -m venv $(VENV)
+
+# A real install, not an editable one, so that the tests see what users get.
+$(VENV)/.installed: $(SOURCES) | $(BIN)/pip
+	@rm -rf build/lib.* build/temp.*
+	$(BIN)/pip install --quiet .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(VENV)/.installed
+	$(BIN)/pip install --quiet '.[dev]'
+	@touch $@
+
+build/htcondor-23/.ready: SUITE := trixie
+build/htcondor-25/.ready: SUITE := forky
+build/htcondor-%/.ready: tests/schedulers/unpack-htcondor
+	@packaging/apt-ensure ca-certificates debian-archive-keyring patchelf
+	$< $(SUITE) $(@D)
+	@touch $@

@@ -1,0 +1,212 @@
+"""Drives a simulated node from outside, so that nothing on it can freeze or kill the test."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from . import agent
+
+BIN = Path(sys.executable).parent
+TESTS = Path(__file__).parent.parent
+GPUFENCE = str(BIN / "gpufence")
+WRAPPER = "/run/hooks/gpufence-htcondor-wrapper"  # a copy: users may not reach the checkout
+PROBE = "/run/hooks/probe"
+UIDS = {"alice": 61001, "bob": 61002, "condor": 61003}
+
+# What `gpufence sim --gpus 4` builds, by index.
+MINORS = [2, 3, 0, 1]
+UUIDS = [f"GPU-{start}223334-4445-5667-899a-abbccddeeff0" for start in ("a0", "b1", "c2", "d3")]
+ALL = {0, 1, 2, 3}
+
+# Any outcome but a descriptor or EPERM is an error, so that a broken node cannot pass for a fence.
+_PROBE_SCRIPT = """#!/bin/sh
+[ $# -gt 0 ] || set -- /dev/nvidia[0-9]*
+line=opened:
+for device; do
+    if complaint=$( (: 3<>"$device") 2>&1 ); then
+        line="$line ${device##*[!0-9]}"
+    else
+        case $complaint in *"Operation not permitted") ;; *) line="$line ERROR($complaint)" ;; esac
+    fi
+done
+echo "$line"
+"""
+
+
+def opened(output):
+    """The minors that each probe in some output could open."""
+    lines = [line for line in output.splitlines() if line.startswith("opened:")]
+    return [{int(minor) for minor in line.split()[1:]} for line in lines]
+
+
+def until(condition, what, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def one_line(result, code=1):
+    """The message of a command that failed cleanly."""
+    assert result.returncode == code, result
+    assert result.stderr.startswith("gpufence: ") and result.stderr.count("\n") == 1, result.stderr
+    return result.stderr
+
+
+class Process:
+    def __init__(self, node, pid):
+        self.node, self.pid = node, pid
+
+    def wait(self, timeout=90):
+        return self.node.call(agent.result, self.pid, timeout)
+
+    def peek(self):
+        return self.node.call(agent.result, self.pid, 0)
+
+    @property
+    def running(self):
+        return self.peek().returncode is None
+
+    def signal(self, number):
+        self.node.call(os.kill, self.pid, number)
+
+    def await_output(self, text):
+        def seen():
+            so_far = self.peek()
+            assert text in so_far.stdout + so_far.stderr or so_far.returncode is None, so_far
+            return so_far if text in so_far.stdout + so_far.stderr else None
+
+        return until(seen, repr(text))
+
+
+class Node:
+    """It starts with no daemon and no guard."""
+
+    def __init__(self, gpus=4):
+        serve = [sys.executable, "-c", "from support.agent import serve; serve()"]
+        simulate = [GPUFENCE, "sim", "--no-daemon", "--gpus", str(gpus), "--", *serve]
+        self._sim = subprocess.Popen(
+            ["unshare", "--net", "--uts", "--ipc", *simulate],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={"PATH": f"{BIN}:/usr/sbin:/usr/bin:/sbin:/bin", "PYTHONPATH": str(TESTS)},
+        )
+        self.daemon = None
+        self.call(_furnish)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        try:
+            self._sim.stdin.close()
+            self._sim.wait(30)
+        finally:
+            self._sim.kill()
+            self._sim.stdout.close()
+
+    def call(self, function, *arguments, **options):
+        pickle.dump((function, arguments, options), self._sim.stdin)
+        self._sim.stdin.flush()
+        succeeded, value = pickle.load(self._sim.stdout)
+        if not succeeded:
+            raise value
+        return value
+
+    def start(self, *argv, **options):
+        return Process(self, self.call(agent.start, [str(word) for word in argv], **options))
+
+    def run(self, *argv, **options):
+        return self.start(*argv, **options).wait()
+
+    def output(self, *argv, **options):
+        result = self.run(*argv, **options)
+        assert result.returncode == 0, result
+        return result.stdout
+
+    def sh(self, script, **options):
+        return self.output("sh", "-ec", script, **options)
+
+    def gpufence(self, *argv, user=None, **options):
+        # The user may read anything, so that the tests pass wherever the checkout is.
+        drop = ["setpriv", "--reuid", user, "--regid", user, "--clear-groups"] if user else []
+        keep = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"] if user else []
+        return self.run(*drop, *keep, GPUFENCE, *argv, **options)
+
+    def write(self, path, content, mode=0o644):
+        self.call(
+            _write, Path(path), content if isinstance(content, bytes) else content.encode(), mode
+        )
+
+    def read(self, path):
+        return self.call(Path(path).read_text, errors="replace")
+
+    def exists(self, path):
+        return self.call(os.path.exists, path)
+
+    def cgroup(self, path):
+        self.call(os.makedirs, f"/sys/fs/cgroup{path}", exist_ok=True)
+        return path
+
+    def configure(self, text):
+        self.write("/etc/gpufence/gpufence.toml", text)
+
+    def start_daemon(self, *prefix, **options):
+        options.setdefault("cgroup", "/system.slice/gpufence.service")
+        self.daemon = self.start(*prefix, GPUFENCE, "daemon", **options)
+        self.daemon.await_output("armed on")
+        return self.daemon
+
+    def stop_daemon(self, number=signal.SIGKILL):
+        self.daemon.signal(number)
+        return self.daemon.wait()
+
+    def status(self, **options):
+        result = self.gpufence("status", "--json", **options)
+        assert result.returncode == 0, result
+        return json.loads(result.stdout)
+
+    def states(self):
+        return [gpu["state"] for gpu in self.status()["gpus"]]
+
+    def leases(self):
+        return {lease["name"]: lease for lease in self.status()["leases"]}
+
+    def grant(self, name, gpus, *flags):
+        """Leases a new cgroup, and returns its path."""
+        cgroup = self.cgroup(f"/jobs/{name}")
+        self.output(GPUFENCE, "grant", "--cgroup", cgroup, "--gpus", gpus, "--name", name, *flags)
+        return cgroup
+
+    def opens(self, *devices, user="alice", **options):
+        """The minors that a new process can really open."""
+        [minors] = opened(self.output(PROBE, *devices, user=user, **options))
+        return minors
+
+    def is_alive(self, pid):
+        try:
+            return self.read(f"/proc/{pid}/stat").rpartition(")")[2].split()[0] != "Z"
+        except (FileNotFoundError, ProcessLookupError):
+            return False
+
+
+def _write(path, content, mode):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    path.chmod(mode)
+
+
+def _furnish():
+    os.umask(0o022)
+    for database, line in (("passwd", "{0}:x:{1}:{1}::/:/bin/sh"), ("group", "{0}:x:{1}:")):
+        path = Path("/etc", database)
+        kept = [each for each in path.read_text().splitlines() if each.split(":")[0] not in UIDS]
+        path.write_text("\n".join([*kept, *(line.format(*each) for each in UIDS.items()), ""]))
+    _write(Path(PROBE), _PROBE_SCRIPT.encode(), 0o755)
+    _write(Path(WRAPPER), (BIN / Path(WRAPPER).name).read_bytes(), 0o755)

@@ -1,0 +1,37 @@
+"""Other software's device programs. These functions run on a simulated node."""
+
+import ctypes
+import os
+import platform
+import struct
+
+from gpufence_bpf import syscalls
+from gpufence_bpf.asm import Label, Register, Size, assemble, jump_if, leave, load, move
+
+EXCLUSIVE, ALLOW_OVERRIDE, ALLOW_MULTI = 0, 1, 2
+_BPF = {"x86_64": 321, "aarch64": 280}[platform.machine()]
+_PROG_ATTACH, _CGROUP_DEVICE = 8, 6
+
+
+def attach_denial(cgroup, minor, flags):
+    """Denies one GPU the old way, without a link, as schedulers and runtimes do."""
+    r0, r1, r2 = Register.R0, Register.R1, Register.R2
+    lines = [
+        move(r0, 1),
+        load(Size.U32, r2, r1, 4),
+        jump_if(r2, "!=", os.major(os.stat("/dev/nvidiactl").st_rdev), "out"),
+        load(Size.U32, r2, r1, 8),
+        jump_if(r2, "!=", minor, "out"),
+        move(r0, 0),
+        Label("out"),
+        leave(),
+    ]
+    program = syscalls.program_load("foreign", assemble(lines, {}))
+    target = os.open(f"/sys/fs/cgroup{cgroup}", os.O_DIRECTORY)
+    attr = struct.pack("=IIII", target, program, _CGROUP_DEVICE, flags)
+    libc = ctypes.CDLL(None, use_errno=True)
+    assert libc.syscall(_BPF, _PROG_ATTACH, attr, len(attr)) == 0, os.strerror(ctypes.get_errno())
+
+
+def in_effect(cgroup="/"):
+    return syscalls.programs_in_effect(os.open(f"/sys/fs/cgroup{cgroup}", os.O_DIRECTORY))
