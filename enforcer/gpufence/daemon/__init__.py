@@ -80,18 +80,14 @@ async def _serve(config: Config) -> None:
         )
         for warning in service.warnings():
             log.warning("%s", warning)
-        timer = asyncio.create_task(_tick(keeper, exempt_users, denials))
-        await stop.wait()
-        timer.cancel()
+        while not await _within(TIMER_SECONDS, stop):
+            keeper.exempt_uids = await exempt_users.resolve()
+            keeper.reconcile()
+            denials.report_new()
     log.info("stopped; the guard stays as it is")
 
 
-async def _tick(keeper: Keeper, exempt_users: ExemptUsers, denials: DenialLog) -> None:
-    while True:
-        await asyncio.sleep(TIMER_SECONDS)
-        keeper.exempt_uids = await exempt_users.resolve()
-        keeper.reconcile()
-        try:
-            denials.report_new()
-        except GpufenceError as error:
-            log.error("%s", error)
+async def _within(seconds: float, event: asyncio.Event) -> bool:
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(event.wait(), seconds)
+    return event.is_set()

@@ -39,12 +39,19 @@ class Child:
 
     def wait(self, reap_orphans: bool = False) -> int:
         """Passes signals on. Returns the exit code, or minus the signal that killed it."""
+        asked_to_stop = False
         while True:
-            pid, status = os.waitpid(-1 if reap_orphans else self.pid, os.WNOHANG)
-            if pid == self.pid:
-                return os.waitstatus_to_exitcode(status)
+            pid, status = os.waitpid(-1 if reap_orphans else self.pid, os.WNOHANG | os.WUNTRACED)
             if pid == 0:
-                self._pass_on(signal.sigwaitinfo(_HANDLED))
+                received = signal.sigwaitinfo(_HANDLED)
+                asked_to_stop |= received.si_signo == signal.SIGTSTP
+                self._pass_on(received)
+            elif pid == self.pid and not os.WIFSTOPPED(status):
+                return os.waitstatus_to_exitcode(status)
+            elif pid == self.pid and (asked_to_stop or os.WSTOPSIG(status) == signal.SIGTSTP):
+                # The shell watches us. Were we to stop first, the child could eat its next line.
+                _take(signal.SIGTSTP)
+                asked_to_stop = False
 
     def _pass_on(self, received: signal.struct_siginfo) -> None:
         number = received.si_signo
@@ -52,10 +59,13 @@ class Child:
         has_a_copy = from_terminal and os.getpgid(self.pid) == os.getpgrp()
         if number != signal.SIGCHLD and not has_a_copy and received.si_pid != self.pid:
             os.kill(self.pid, number)
-        if number == signal.SIGTSTP:  # the shell watches us, not the child
-            signal.raise_signal(number)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
-            signal.pthread_sigmask(signal.SIG_BLOCK, {number})
+
+
+def _take(number: int) -> None:
+    """Lets a blocked signal have its effect on us, once."""
+    signal.raise_signal(number)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+    signal.pthread_sigmask(signal.SIG_BLOCK, {number})
 
 
 def run_and_exit(body: Callable[[], int]) -> NoReturn:
@@ -97,8 +107,7 @@ def exit_like(status: int) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
-        signal.raise_signal(-status)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
+        _take(-status)
     sys.exit(as_exit_code(status))
 
 
