@@ -85,6 +85,15 @@ def load(path: Path) -> Config:
         raise ConfigError(f"{path}: {error}") from error
 
 
+def as_table(config: Config) -> dict[str, Any]:
+    """In the file's own shape."""
+    table: dict[str, Any] = {}
+    for key in _KEYS:
+        section, _, name = key.rpartition(".")
+        (table.setdefault(section, {}) if section else table)[name] = getattr(config, name)
+    return table
+
+
 def _decode(data: bytes) -> str:
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if is_utf16 else "utf-8-sig")

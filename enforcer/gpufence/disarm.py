@@ -19,5 +19,5 @@ def disarm() -> tuple[bool, list[Lease]]:
         ledger = store.load_ledger()
     except GpufenceError as error:
         raise NodeError(f"disarmed, but cannot name the running jobs: {error}") from error
-    live = ledger.live() if ledger else []
+    live = ledger.live() if ledger and was_armed else []
     return was_armed, [lease for lease in live if lease.enforced and lease.gpus]

@@ -61,3 +61,10 @@ def visible_devices(gpus: Sequence[Gpu], style: str) -> str:
     if style == "uuid" and all(gpu.uuid for gpu in gpus):
         return ",".join(gpu.id for gpu in gpus)
     return ",".join(str(ordinal) for ordinal in range(len(gpus)))
+
+
+def unfenced_devices(gpus: Sequence[Gpu]) -> str:
+    """CUDA_VISIBLE_DEVICES where every GPU can be opened."""
+    if all(gpu.uuid for gpu in gpus):
+        return ",".join(gpu.id for gpu in gpus)
+    return ",".join(str(gpu.index) for gpu in gpus)

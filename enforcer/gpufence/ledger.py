@@ -113,6 +113,8 @@ def _contested_gpus(wanted: Lease, holder: Lease) -> list[Conflict]:
         State.CLEARING: f"{holder} is still being torn down",
         State.QUARANTINED: f"it is quarantined, because {holder.reason}",
     }[holder.state]
+    if wanted.shared and not holder.shared and holder.state is State.LEASED:
+        why += ", and does not share it"
     shared = () if holder.state is State.QUARANTINED else set(wanted.shared) & set(holder.shared)
     return [
         Conflict(holder, f"cannot lease {gpu} to job {wanted.name}: {why}", over_gpu=True)

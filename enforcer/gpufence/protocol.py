@@ -117,8 +117,9 @@ def decode_request(line: bytes) -> Request:
 def encode_reply(request: Request, reply: Reply) -> bytes:
     if isinstance(request, FenceHtcondorJob):
         # Plain words spare the static wrapper a JSON parser.
-        devices = reply["visible_devices"]
-        return b"pass\n" if devices is None else f"fenced {devices}\n".encode()
+        if reply["not_fenced_because"]:
+            return b"pass\n"
+        return f"fenced {reply['visible_devices']}\n".encode()
     return _encode({"ok": True, **reply})
 
 

@@ -30,8 +30,9 @@ def run(
     environment = children.inherited_environment()
     if account:
         environment.update(HOME=account.pw_dir, USER=account.pw_name, LOGNAME=account.pw_name)
-    if grant["visible_devices"] is None:
-        _warn(f"job {name} is not fenced: the node is disarmed or in audit mode")
+    if grant["not_fenced_because"]:
+        _warn(f"job {name} is not fenced: {grant['not_fenced_because']}")
+        environment.setdefault("CUDA_VISIBLE_DEVICES", grant["visible_devices"])
     else:
         environment["CUDA_VISIBLE_DEVICES"] = grant["visible_devices"]
     parent = os.getpid()
@@ -51,7 +52,10 @@ def run(
 
     status = children.Child(become_the_command).wait()
     try:
-        if reason := client.ask(protocol.Finish(name))["reason"]:
+        end = client.ask(protocol.Finish(name))
+        if reason := end.get("not_killed_because"):
+            _warn(f"some processes of job {name} are left running: {reason}")
+        if reason := end.get("reason"):
             _warn(f"the GPUs of job {name} are quarantined: {reason}")
     except DaemonDownError as error:
         _warn(f"{error} The lease of job {name} ends when it is back.")

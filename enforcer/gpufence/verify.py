@@ -1,5 +1,6 @@
 """Sets what the kernel lets one process open beside what its lease says. Needs no daemon."""
 
+import contextlib
 import errno
 import os
 from dataclasses import asdict, dataclass
@@ -101,7 +102,7 @@ class _Caller:
         if allowed and outcome:
             return "another device program denies it"
         if not allowed and not outcome:
-            return f"{rule}, but the guard lets it pass, as it does in audit mode"
+            return "the guard only counts it, as in audit mode"
         return rule
 
     def _rule(self, gpu: Gpu, rules: Rules) -> tuple[bool, str]:
@@ -113,6 +114,16 @@ class _Caller:
             return True, "its lease is only watched"
         exemption = self.exemption(rules)
         return exemption is not None, exemption or "no lease"
+
+
+def guard_state() -> str | None:
+    """None if we may not look."""
+    if store.is_disarmed():
+        return "disarmed"
+    with contextlib.suppress(NodeError, OSError):
+        if os.geteuid() == 0:
+            return "armed" if rules_in_force(Hierarchy.find()) else "NOT armed"
+    return None
 
 
 def _why_no_guard() -> str:

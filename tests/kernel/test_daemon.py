@@ -93,10 +93,25 @@ def test_a_strict_umask_does_not_shut_users_out(bare):
     assert bare.status(user="alice")["armed"]
 
 
-def test_a_misspelt_key_changes_nothing(bare):
-    bare.configure('exempt_user = ["alice"]\n')
-    assert "'exempt_user'" in one_line(bare.gpufence("daemon"))
-    assert not bare.exists("/run/gpufence") and not bare.exists("/sys/fs/bpf/gpufence")
+def test_a_misspelt_key_changes_nothing(node):
+    job = node.grant("a", "0")
+    node.configure('mode = "audit"\nexempt_user = ["alice"]\n')
+    assert "'exempt_user'" in one_line(node.gpufence("daemon", "--check"))
+    node.stop_daemon()
+    assert "'exempt_user'" in one_line(node.gpufence("daemon"))
+    assert (node.opens(cgroup=job), node.opens()) == ({2}, set())
+    assert node.read("/run/gpufence/mode") == "enforce\n"
+    down = one_line(node.gpufence("status"))
+    assert "the guard is armed" in down and "'exempt_user'" in down
+
+
+def test_doubtful_exemptions_are_pointed_out(node):
+    assert node.status()["warnings"] == []
+    node.stop_daemon()
+    node.configure('exempt_users = ["rooot"]\nexempt_cgroups = ["/", "/usr.slice"]')
+    node.start_daemon()
+    for words in ("rooot does not", "root is not in", "root cgroup is", "/usr.slice does not"):
+        assert words in node.gpufence("status").stdout
 
 
 def test_a_configuration_from_windows_takes_effect(bare):

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from support import programs
-from support.node import ALL, GPUFENCE, PROBE, opened, until
+from support.node import ALL, GPUFENCE, PROBE, UUIDS, opened, until
 
 SHOW = f"echo $CUDA_VISIBLE_DEVICES; {PROBE}"
 
@@ -79,3 +79,16 @@ def test_a_lease_stays_as_it_began_when_the_mode_changes(node):
         ALL,
         set(),
     )
+
+
+def test_an_unfenced_run_is_pointed_at_its_gpu_and_says_what_it_leaves(bare):
+    bare.configure('mode = "audit"')
+    bare.start_daemon()
+    run = bare.gpufence(
+        "run", "--gpus", "3", "sh", "-c", "sleep 600 & echo $CUDA_VISIBLE_DEVICES $!"
+    )
+    variable, orphan = run.stdout.split()
+    assert variable == UUIDS[3] and "left running: the node is in audit mode" in run.stderr
+    assert bare.is_alive(orphan)
+    bare.output("kill", orphan)
+    until(lambda: not bare.sh("find /sys/fs/cgroup -name 'gpufence-*'"), "its cgroup's removal")

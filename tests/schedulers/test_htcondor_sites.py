@@ -57,6 +57,8 @@ def test_a_sites_wrapper_is_chained_and_no_job_can_skip_it(version):
     with Pool(version, "USER_JOB_WRAPPER = /run/site-wrapper") as pool:
         site = f'#!/bin/sh\necho "site=$CUDA_VISIBLE_DEVICES"; {PROBE}; exec "$@"\n'
         pool.write("/run/site-wrapper", site, 0o755)
+        warnings = pool.gpufence("integrate", "htcondor", env=pool.environment).stderr
+        assert f"{POOL}/config.d/50-site sets USER_JOB_WRAPPER" in warnings
         pool.start_fenced()
         first = pool.read(f"{POOL}/config.d/99-gpufence")
         assert f"USER_JOB_WRAPPER = {WRAPPER}\n" in first

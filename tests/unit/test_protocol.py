@@ -20,8 +20,9 @@ def test_the_wire_format():
 
 def test_the_wrapper_gets_plain_words():
     request = protocol.FenceHtcondorJob()
-    assert protocol.encode_reply(request, {"visible_devices": "0,1"}) == b"fenced 0,1\n"
-    assert protocol.encode_reply(request, {"visible_devices": None}) == b"pass\n"
+    reply = {"visible_devices": "0,1", "not_fenced_because": None}
+    assert protocol.encode_reply(request, reply) == b"fenced 0,1\n"
+    assert protocol.encode_reply(request, {**reply, "not_fenced_because": "audit"}) == b"pass\n"
     assert protocol.encode_refusal(request, "why") == b"refused why\n"
 
 

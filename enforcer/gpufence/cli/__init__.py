@@ -4,54 +4,18 @@ import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import click
 
 from .. import client, paths, protocol
-from ..errors import GpufenceError, describe, printable
+from ..errors import DaemonDownError, printable
+from .failures import Check, Command, Group, Launcher, fail, warn
 
 JSON_FORMAT = 1
 _STATUS_SECONDS = 30
-_EXIT_REFUSED = 125  # as env and timeout: any lower code could be the command's own
-_EXIT_COULD_NOT_CHECK = 3
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-class Command(click.Command):
-    """Turns an error into one line and an exit code."""
-
-    failure_code = 1
-    usage_code = 2
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except click.UsageError as error:
-            _fail(f"{error.format_message()} See: {ctx.command_path} --help", self.usage_code)
-
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except BrokenPipeError:
-            raise  # click keeps quiet about it
-        except (GpufenceError, OSError) as error:
-            _fail(describe(error), self.failure_code)
-
-
-class Check(Command):
-    failure_code = _EXIT_COULD_NOT_CHECK
-
-
-class Launcher(Command):
-    failure_code = usage_code = _EXIT_REFUSED
-    allow_interspersed_args = False
-
-
-def _fail(message: str, code: int) -> NoReturn:
-    click.echo(f"gpufence: {printable(message)}", err=True)
-    sys.exit(code)
 
 
 def _print_json(document: dict[str, Any]) -> None:
@@ -75,7 +39,7 @@ def _lease_options(command: F) -> F:
     return gpus(share(wait(command)))
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="gpufence", message="%(prog)s %(version)s")
 def gpufence() -> None:
     """Make the kernel enforce a batch scheduler's GPU assignments."""
@@ -98,19 +62,17 @@ def daemon(file: Path | None, check: bool) -> None:
 
     Stopping the daemon leaves the guard armed.
     """
-    import dataclasses
     import logging
 
     from .. import config
 
-    settings = config.load(file or paths.CONFIG)
     if check:
-        _print_json(dataclasses.asdict(settings))
+        _print_json(config.as_table(config.load(file or paths.CONFIG)))
         return
     from ..daemon import run
 
     logging.basicConfig(level=logging.INFO, format="gpufence: %(message)s")
-    run(settings)
+    run(file or paths.CONFIG)
 
 
 @gpufence.command(cls=Launcher)
@@ -146,12 +108,9 @@ def grant(cgroup: str, name: str, gpus: str, share: bool, wait: float) -> None:
     Prints the CUDA_VISIBLE_DEVICES that is right inside the fence.
     """
     reply = client.ask(protocol.Grant(name=name, gpus=gpus, share=share, wait=wait, cgroup=cgroup))
-    if reply["visible_devices"] is None:
-        click.echo(
-            f"gpufence: job {name} is not fenced: the node is disarmed or in audit mode", err=True
-        )
-    else:
-        click.echo(f"CUDA_VISIBLE_DEVICES={reply['visible_devices']}")
+    if reply["not_fenced_because"]:
+        warn(f"job {name} is not fenced: {reply['not_fenced_because']}")
+    click.echo(f"CUDA_VISIBLE_DEVICES={reply['visible_devices']}")
 
 
 @gpufence.command(cls=Command)
@@ -162,15 +121,23 @@ def release(name: str) -> None:
     Returns after teardown. Exits 1 if a GPU was quarantined.
     """
     reply = client.ask(protocol.Release(name))
+    if reply["not_killed_because"]:
+        warn(f"the processes of job {name} are left running: {reply['not_killed_because']}")
     if reply["reason"]:
-        _fail(f"quarantined {', '.join(reply['quarantined']) or 'no GPU'}: {reply['reason']}", 1)
+        fail(f"quarantined {', '.join(reply['quarantined']) or 'no GPU'}: {reply['reason']}", 1)
 
 
 @gpufence.command(cls=Command)
 @_json_option
 def status(as_json: bool) -> None:
     """Show GPUs and leases."""
-    reply = client.ask(protocol.Status(), _STATUS_SECONDS)
+    try:
+        reply = client.ask(protocol.Status(), _STATUS_SECONDS)
+    except DaemonDownError as error:
+        from ..verify import guard_state
+
+        state = guard_state()
+        fail(f"the guard is {state}; {error}" if state else str(error), 1)
     if as_json:
         _print_json(reply)
     else:
@@ -225,7 +192,7 @@ def integrate(scheduler: str) -> None:
     configuration, warnings = integrate()
     click.echo(configuration, nl=False)
     for warning in warnings:
-        click.echo(f"gpufence: warning: {warning}", err=True)
+        warn(f"warning: {warning}")
 
 
 @gpufence.command(cls=Launcher)

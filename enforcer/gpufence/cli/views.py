@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ..verify import Report
 
 _STATE_STYLES = {"free": "green", "leased": "cyan", "clearing": "yellow", "quarantined": "red"}
+_LONG = ("", "UUID", "Leases", "Lease", "Cgroups", "Why")
 _PIPE_WIDTH = 1000  # so that grep sees whole lines
 
 
@@ -24,7 +25,9 @@ def console() -> Console:
 
 
 def table(*headings: str) -> Table:
-    return Table(*(Column(each, overflow="fold") for each in headings), box=None, pad_edge=False)
+    """In a narrow window, only the long columns fold."""
+    columns = (Column(each, overflow="fold", no_wrap=each not in _LONG) for each in headings)
+    return Table(*columns, box=None, pad_edge=False)
 
 
 def show_status(status: Reply) -> None:

@@ -7,9 +7,11 @@ import logging
 import os
 import resource
 import signal
+from pathlib import Path
 
 from .. import paths, store
 from ..config import Config
+from ..config import load as load_config
 from ..errors import GpufenceError, NodeError, describe
 from ..fence import Fence
 from ..node.cgroups import Hierarchy
@@ -27,7 +29,7 @@ TIMER_SECONDS = 5
 log = logging.getLogger(__name__)
 
 
-def run(config: Config) -> None:
+def run(config_file: Path) -> None:
     """Until SIGTERM or SIGINT. However it ends, the guard stays armed."""
     if os.geteuid() != 0:
         raise NodeError("the daemon must run as root")
@@ -36,8 +38,9 @@ def run(config: Config) -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     paths.SOCKET.unlink(missing_ok=True)
-    store.write_mode(config.mode)
     try:
+        config = load_config(config_file)
+        store.write_mode(config.mode)
         asyncio.run(_serve(config))
     except (GpufenceError, OSError) as error:
         with contextlib.suppress(OSError):
@@ -72,7 +75,7 @@ async def _serve(config: Config) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    service = Service(config, hierarchy, fence, keeper, htcondor)
+    service = Service(config, hierarchy, fence, keeper, htcondor, exempt_users)
     async with listening(service.handle):
         ancestors = "a BTF walk" if fence.walks_ancestors else "the kernel's helper"
         log.info(

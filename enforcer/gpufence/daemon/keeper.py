@@ -45,6 +45,7 @@ class Keeper:
         self._directories = DirectoryWatch(self.reconcile)
         self._owner_watches: dict[str, asyncio.Task[None]] = {}
         self._teardowns: dict[str, asyncio.Task[None]] = {}
+        self._spent_cgroups: set[Cgroup] = set()  # ours to remove, once they are empty
         self._changed = asyncio.Event()
 
     @property
@@ -63,6 +64,10 @@ class Keeper:
     def reconcile(self) -> None:
         """Catches up with the node. It can be repeated, so the next call mends a failure."""
         self._end_finished_leases()
+        for cgroup in list(self._spent_cgroups):
+            with _logging_errors():
+                if not self._hierarchy.is_populated(cgroup) and self._hierarchy.remove(cgroup):
+                    self._spent_cgroups.remove(cgroup)
         with _logging_errors():
             self._commit()
         self._start_teardowns()
@@ -187,7 +192,7 @@ class Keeper:
             if lease.enforced and self.enforcing:
                 await self._kill_and_wait(lease)
             if lease.origin == "run":
-                self._hierarchy.remove(lease.cgroups[0])
+                self._spent_cgroups.add(lease.cgroups[0])
         except (GpufenceError, OSError) as error:
             self._quarantine(lease, f"the teardown of {lease} failed: {describe(error)}")
             await asyncio.sleep(self._kill_seconds)  # then reconcile() tries again

@@ -16,6 +16,7 @@ from ..node.members import find_daemon, members
 from ..protocol import Reply
 from ..schedulers import Job, Scheduler
 from . import lookups
+from .exemptions import ExemptUsers, doubts
 from .keeper import Keeper
 from .server import Peer
 
@@ -30,6 +31,7 @@ class Service:
         fence: Fence,
         keeper: Keeper,
         htcondor: Scheduler,
+        exempt_users: ExemptUsers,
     ) -> None:
         self._config = config
         self._hierarchy = hierarchy
@@ -37,6 +39,7 @@ class Service:
         self._keeper = keeper
         self._ledger = keeper.ledger
         self._htcondor = htcondor
+        self._exempt_users = exempt_users
         self._job_locks: weakref.WeakValueDictionary[ProcessId, asyncio.Lock]
         self._job_locks = weakref.WeakValueDictionary()
 
@@ -53,20 +56,25 @@ class Service:
             case protocol.Run():
                 return await self._run(request, peer.require_process())
             case protocol.Release():
-                if self._ledger.get(request.name) is None:
+                lease = self._ledger.get(request.name)
+                if lease is None:
                     raise RefusedError(f"there is no lease named {request.name!r}")
-                return await self._release(request.name)
+                return await self._release(lease)
             case protocol.Finish():
                 lease = self._ledger.get(request.name)
                 if lease is None or lease.owner != peer.require_process():
-                    return {"quarantined": [], "reason": None}
-                return await self._release(request.name)
+                    return {}
+                return await self._release(lease)
 
     def warnings(self) -> list[str]:
         if store.is_disarmed():
             return ["disarmed: nothing is fenced until the daemon is restarted"]
-        audit = ["audit mode: nothing is denied, refused or killed"]
-        return (audit if self._config.mode == "audit" else []) + self._fence.warnings
+        found = self._fence.warnings + doubts(self._config, self._exempt_users, self._hierarchy)
+        if self._config.mode == "audit":
+            found.insert(
+                0, "audit mode: nothing is fenced, but for jobs that began under enforcement"
+            )
+        return found
 
     async def _status(self, peer: Peer) -> Reply:
         gpus = await lookups.gpus()
@@ -114,11 +122,14 @@ class Service:
             raise
         return self._granted(lease)
 
-    async def _release(self, name: str) -> Reply:
-        stuck = await self._keeper.release(name)
+    async def _release(self, lease: Lease) -> Reply:
+        kills = lease.enforced and self._keeper.enforcing
+        stuck = await self._keeper.release(lease.name)
+        is_spared = not kills and any(map(self._hierarchy.is_populated, lease.cgroups))
         return {
             "quarantined": [str(gpu) for gpu in stuck.gpus] if stuck else [],
             "reason": stuck.reason if stuck else None,
+            "not_killed_because": self._why_hands_off() if is_spared else None,
         }
 
     async def _fence_job(self, scheduler: Scheduler, caller: ProcessId) -> Reply:
@@ -172,13 +183,24 @@ class Service:
         raise RefusedError(f"cannot lease cgroup {cgroup.path}: {problem}")
 
     def _granted(self, lease: Lease) -> Reply:
-        fenced = lease.enforced and not store.is_disarmed()
-        devices = gpulist.visible_devices(lease.gpus, self._config.visible_devices)
+        if lease.enforced and not store.is_disarmed():
+            why_not, devices = (
+                None,
+                gpulist.visible_devices(lease.gpus, self._config.visible_devices),
+            )
+        else:
+            why_not, devices = self._why_hands_off(), gpulist.unfenced_devices(lease.gpus)
         return {
             "lease": _describe_lease(lease),
             "cgroup_id": lease.cgroups[0].id,
-            "visible_devices": devices if fenced else None,
+            "visible_devices": devices,
+            "not_fenced_because": why_not,
         }
+
+    def _why_hands_off(self) -> str:
+        if store.is_disarmed():
+            return "the node is disarmed"
+        return "the node is in audit mode" if self._config.mode == "audit" else "it is only watched"
 
 
 async def _lease_for(

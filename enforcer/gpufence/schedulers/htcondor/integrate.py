@@ -35,7 +35,15 @@ def integrate() -> tuple[str, list[str]]:
         warnings.append(
             f"condor_config_val is not on PATH, so an existing {_WRAPPER} is not chained"
         )
-    return configuration(wrapper, asyncio.run(_site_settings(tool)) if tool else {}), warnings
+    site = {}
+    for name, value, file in asyncio.run(_site_settings(tool)) if tool else ():
+        site[name.upper()] = value
+        if name.upper().endswith(_WRAPPER) and value and Path(value).name != wrapper.name:
+            warnings.append(
+                f"{file} sets {name}: HTCondor must read these lines after that file, or GPU "
+                f"jobs will get no GPU; check with: condor_config_val -v {name}"
+            )
+    return configuration(wrapper, site), warnings
 
 
 def configuration(wrapper: Path, site: Mapping[str, str]) -> str:
@@ -58,10 +66,11 @@ def configuration(wrapper: Path, site: Mapping[str, str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-async def _site_settings(tool: str) -> dict[str, str]:
-    dump = await tools.run(tool, ["-dump", "-expand", _WRAPPER, _CHAIN_VALUE], os.environ)
-    settings = re.findall(r"^([\w.]+) =(.*)$", dump, re.M)
-    return {name.upper(): value.strip() for name, value in settings}
+async def _site_settings(tool: str) -> list[tuple[str, str, str]]:
+    """Each with its name, its value and the file that sets it."""
+    question = ["-dump", "-expand", "-verbose", _WRAPPER, _CHAIN_VALUE]
+    dump = await tools.run(tool, question, os.environ)
+    return re.findall(r"^([\w.]+) = *(.*?) *$(?:\n # at: (.*?)(?:, line .*)?$)?", dump, re.M)
 
 
 def _why_jobs_cannot_run(wrapper: Path) -> str | None:

@@ -1,0 +1,65 @@
+"""Turns each error into one line and an exit code."""
+
+import signal
+import sys
+from typing import Any, NoReturn
+
+import click
+
+from ..errors import GpufenceError, describe, printable
+
+
+def warn(message: str) -> None:
+    click.echo(f"gpufence: {printable(message)}", err=True)
+
+
+def fail(message: str, code: int) -> NoReturn:
+    warn(message)
+    sys.exit(code)
+
+
+def _fail_on_usage(error: click.UsageError, ctx: click.Context, code: int) -> NoReturn:
+    words = " ".join(error.format_message().split())
+    fail(f"{words} (see {ctx.command_path} --help)", code)
+
+
+class Group(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        try:
+            return super().resolve_command(ctx, args)
+        except click.UsageError as error:
+            _fail_on_usage(error, ctx, Command.usage_code)
+
+
+class Command(click.Command):
+    failure_code = 1
+    usage_code = 2
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            _fail_on_usage(error, ctx, self.usage_code)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click keeps quiet about it
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        except (GpufenceError, OSError) as error:
+            fail(describe(error), self.failure_code)
+
+
+class Check(Command):
+    """Its 1 means a finding."""
+
+    failure_code = 3
+
+
+class Launcher(Command):
+    """As with env and timeout, any lower code could be the command's own."""
+
+    failure_code = usage_code = 125
+    allow_interspersed_args = False
