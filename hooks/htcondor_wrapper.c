@@ -103,6 +103,21 @@ static bool machine_ad_counts_a_gpu(void)
 	       strtod(count, NULL) > 0;
 }
 
+static bool find_own_cgroup(char *path, size_t size)
+{
+	return find_line("/proc/self/cgroup", "0::", path, size);
+}
+
+/* A restart from a checkpoint has _CONDOR_JOB_PIDS too, but not this cgroup. */
+static bool is_ssh_to_job(void)
+{
+	char path[PATH_MAX];
+
+	if (!is_set(getenv("_CONDOR_JOB_PIDS")) || !find_own_cgroup(path, sizeof(path)))
+		return false;
+	return strcmp(basename(path), "sshd") == 0 || strcmp(basename(path), "sshd.scope") == 0;
+}
+
 /*
  * HTCondor puts a job into the last job's cgroup if it could not remove it. Until the daemon
  * has ended that job's lease, this one would inherit its GPUs.
@@ -112,7 +127,7 @@ static bool cgroup_is_leased(void)
 	char path[PATH_MAX] = CGROUP_MOUNT;
 	char *relative = path + strlen(CGROUP_MOUNT);
 
-	if (!find_line("/proc/self/cgroup", "0::", relative, sizeof(path) - strlen(CGROUP_MOUNT)))
+	if (!find_own_cgroup(relative, sizeof(path) - strlen(CGROUP_MOUNT)))
 		return false;
 	for (char *slash; (slash = strrchr(relative, '/')) != NULL; *slash = '\0') {
 		struct stat status;
@@ -127,13 +142,16 @@ static bool cgroup_is_leased(void)
 	return false;
 }
 
-/* One request and its reply. Returns 0, or why there was no reply. */
-static int exchange(int seconds, char *reply, size_t size)
+/*
+ * One request and its reply. Returns 0, or why there was no reply. It waits a second at a time,
+ * so that disarm frees the jobs that a hung daemon holds up.
+ */
+static int exchange(char *reply, size_t size)
 {
 	const struct sockaddr_un address = { .sun_family = AF_UNIX, .sun_path = SOCKET_PATH };
-	const struct timeval timeout = { .tv_sec = seconds };
+	const struct timeval timeout = { .tv_sec = 1 };
 	int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-	int error = 0;
+	int error = 0, waited = 0;
 	size_t length = 0;
 	char *end = NULL;
 
@@ -151,13 +169,15 @@ static int exchange(int seconds, char *reply, size_t size)
 			length += (size_t)count;
 		else if (count == 0)
 			error = length < size ? ECONNRESET : EMSGSIZE;
-		else if (errno != EINTR) /* suspending the job interrupts a timed receive */
+		else if (errno != EAGAIN && errno != EINTR) /* EINTR: the job was suspended */
 			error = errno;
+		else if (++waited >= (is_enforcing() ? ANSWER_SECONDS : OPTIONAL_ANSWER_SECONDS))
+			error = ETIMEDOUT;
 	}
 	if (end != NULL)
 		*end = '\0';
 	close(fd);
-	return error == EAGAIN ? ETIMEDOUT : error;
+	return error;
 }
 
 static int ask_daemon(char *reply, size_t size)
@@ -166,14 +186,14 @@ static int ask_daemon(char *reply, size_t size)
 	int retries = RESTART_SECONDS * 1000 / RETRY_MILLISECONDS;
 
 	while (is_enforcing()) {
-		int error = exchange(ANSWER_SECONDS, reply, size);
+		int error = exchange(reply, size);
 
 		if (error == 0 || error == ETIMEDOUT || retries-- == 0)
 			return error;
 		nanosleep(&pause, NULL);
 	}
 	/* Still worth one try: a job that the daemon knows keeps its GPUs when enforcement resumes. */
-	return exchange(OPTIONAL_ANSWER_SECONDS, reply, size);
+	return exchange(reply, size);
 }
 
 /* Returns NULL if the job may start, or the reason why not. */
@@ -235,7 +255,7 @@ int main(int argc, char **argv)
 		const char *reason = fence_job();
 
 		/* Refusing condor_ssh_to_job, which joins a running job, would evict that job. */
-		if (reason != NULL && is_set(getenv("_CONDOR_JOB_PIDS")))
+		if (reason != NULL && is_ssh_to_job())
 			fprintf(stderr, "gpufence: this session may get no GPU: %s\n", reason);
 		else if (reason != NULL)
 			refuse("cannot fence this job", reason);

@@ -28,6 +28,12 @@ class Guard:
         self._maps = {spec.name: Map(spec, pins) for spec in SPECS}
         # Held open, so that a deleted pin opens no gap while we run.
         self._link = syscalls.open_pinned(pins / LINK_PIN)
+        # From another cgroup namespace, every cgroup in the maps would seem to be gone.
+        if self._attached_to() and not self.armed:
+            raise BpfError(
+                f"the guard in {pins} is attached to another cgroup than {root_cgroup}: "
+                "run this in the cgroup namespace where it was armed"
+            )
 
     def map(self, spec: MapSpec) -> Map:
         return self._maps[spec.name]
@@ -38,8 +44,6 @@ class Guard:
 
     def arm(self, policy: Policy, features: Features) -> None:
         """Attach the program, or swap it in atomically where a guard is already attached."""
-        if self._attached_to() and not self.armed:
-            raise BpfError(f"the guard in {self._pins} is attached to another cgroup than the root")
         fds = {name: table.fd for name, table in self._maps.items()}
         code = assemble(program.build(policy, features), fds)
         with _closing(syscalls.program_load("gpufence", code)) as program_fd:

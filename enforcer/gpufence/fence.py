@@ -68,6 +68,11 @@ class Fence:
         return self._guard.armed
 
     @property
+    def has_grants_in_force(self) -> bool:
+        """Whether rules() gives what the kernel goes by, and not a map that we had to make."""
+        return self.armed and self._guard.map(maps.GRANTS).pin_path.exists()
+
+    @property
     def warnings(self) -> list[str]:
         if self._features is None or self._features.credentials:
             return []

@@ -33,6 +33,9 @@ class Ledger:
     def owned_by(self, owner: ProcessId) -> Lease | None:
         return next((lease for lease in self.live() if lease.owner == owner), None)
 
+    def on_cgroup(self, cgroup_id: int) -> Lease | None:
+        return next((each for each in self if cgroup_id in (c.id for c in each.cgroups)), None)
+
     def holders_of(self, gpu: Gpu) -> list[Lease]:
         return [lease for lease in self if lease.holds(gpu)]
 

@@ -66,9 +66,9 @@ class Release:
 
 @dataclass(frozen=True)
 class Finish:
-    """Ends the lease that the caller got with Run. Its name may have passed to another."""
+    """Ends a lease from Run. Not by name: that may have passed to another lease."""
 
-    name: str
+    cgroup_id: int
 
 
 Request = Status | FenceHtcondorJob | Grant | Run | Release | Finish

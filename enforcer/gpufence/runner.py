@@ -14,6 +14,8 @@ from .node import children, linux, members
 from .node.cgroups import Hierarchy
 from .store import is_disarmed
 
+_HUNG_DAEMON_SECONDS = 10
+
 
 def run(
     command: Sequence[str], gpus: str, user: str | None, name: str | None, share: bool, wait: float
@@ -52,7 +54,7 @@ def run(
 
     status = children.Child(become_the_command).wait()
     try:
-        end = client.ask(protocol.Finish(name))
+        end = client.ask(protocol.Finish(cgroup.id), grant["kill_seconds"] + _HUNG_DAEMON_SECONDS)
         if reason := end.get("not_killed_because"):
             _warn(f"some processes of job {name} are left running: {reason}")
         if reason := end.get("reason"):

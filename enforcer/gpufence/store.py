@@ -41,14 +41,15 @@ def read_failure() -> str | None:
 
 
 def save_ledger(ledger: Ledger) -> None:
-    document = {"format": LEDGER_FORMAT, "leases": [asdict(lease) for lease in ledger]}
+    leases = [asdict(lease) for lease in ledger]
+    document = {"format": LEDGER_FORMAT, "pid_namespace": _pid_namespace(), "leases": leases}
     _replace(paths.LEDGER, json.dumps(document) + "\n", 0o600)
     unfinished = (lease for lease in ledger if lease.killed is None)
     ids = "".join(f"{cgroup.id}\n" for lease in unfinished for cgroup in lease.cgroups)
     _replace(paths.LEASED_CGROUPS, ids, 0o644)
 
 
-def load_ledger() -> Ledger | None:
+def load_ledger(to_act_on: bool = False) -> Ledger | None:
     """None if there is no ledger."""
     try:
         document = json.loads(paths.LEDGER.read_bytes())
@@ -57,7 +58,15 @@ def load_ledger() -> Ledger | None:
                 f"{paths.LEDGER} has format {document['format']}, from a newer gpufence; "
                 f"this one reads format {LEDGER_FORMAT}"
             )
-        return Ledger(_lease(**record) for record in document["leases"])
+        ledger = Ledger(_lease(**record) for record in document["leases"])
+        names_pids = any(lease.owner or lease.killed for lease in ledger)
+        if to_act_on and names_pids and document["pid_namespace"] != _pid_namespace():
+            # Every running job would seem to have ended, and be killed.
+            raise GpufenceError(
+                f"{paths.LEDGER} is from another pid namespace: start the daemon there, or "
+                "delete the file to have the leases rebuilt from the kernel"
+            )
+        return ledger
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError) as error:
@@ -66,6 +75,10 @@ def load_ledger() -> Ledger | None:
 
 def set_ledger_aside() -> Path:
     return paths.LEDGER.replace(paths.LEDGER.with_suffix(".damaged"))
+
+
+def _pid_namespace() -> int:
+    return os.stat("/proc/self/ns/pid").st_ino
 
 
 def _lease(**record: Any) -> Lease:

@@ -2,13 +2,17 @@
 
 import json
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 
+from gpufence_bpf import syscalls
 from support import programs
 from support.faults import WITHOUT_BPF
 from support.node import ALL, GPUFENCE, PROBE, Node, one_line, opened, until
 
+CONTAINED = "umount /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; exec gpufence daemon"
 PROBE_UNTIL_TOLD = f"until [ -e /run/stop ]; do {PROBE}; sleep 0.01; done"
 
 
@@ -181,6 +185,57 @@ def test_a_full_run_directory_refuses_grants_and_still_revokes(node):
     assert node.gpufence("release", "old").returncode == 0
     assert (node.opens(cgroup=old), node.opens(cgroup=new)) == (set(), set())
 
+    node.stop_daemon()
+    node.sh("rm /run/filler")
+    node.start_daemon()
+    assert node.opens(cgroup=old) == set() and node.leases() == {}
+
+
+@pytest.mark.parametrize("namespace", ["cgroup", "pid"])
+def test_a_start_in_the_wrong_namespace_ends_no_lease(node, namespace):
+    run = node.start(GPUFENCE, "run", "--gpus", "0", "sh", "-c", f"echo ready; {PROBE_UNTIL_TOLD}")
+    run.await_output("ready")
+    node.stop_daemon()
+    unshare = ("unshare", "--mount-proc", "--fork", f"--{namespace}")
+    assert f"{namespace} namespace" in one_line(node.run(*unshare, "sh", "-ec", CONTAINED))
+    node.start_daemon()
+    node.write("/run/stop", "")
+    ended = run.wait()
+    assert ended.returncode == 0 and all(minors == {2} for minors in opened(ended.stdout))
+
+
+def test_events_do_the_work_without_the_timer(bare):
+    slow_timer = (
+        "import sys, gpufence.cli, gpufence.daemon; gpufence.daemon.TIMER_SECONDS = 3600; "
+        "del sys.argv[1]; gpufence.cli.main()"
+    )
+    bare.configure('exempt_cgroups = ["/a.slice/b.service"]')
+    bare.start_daemon(sys.executable, "-c", slow_timer)
+    service = bare.cgroup("/a.slice/b.service")
+    until(lambda: bare.opens(cgroup=service) == ALL, "the exemption")
+
+    bare.sh(f"rmdir /sys/fs/cgroup{bare.grant('a', '0')}")
+    until(lambda: not bare.leases(), "the end of a lease whose cgroup is gone")
+
+    run = bare.start(GPUFENCE, "run", "--gpus", "0", "sh", "-c", "echo ready; sleep 600")
+    run.await_output("ready")
+    run.signal(signal.SIGKILL)
+    until(lambda: not bare.leases(), "the end of a lease whose owner is gone")
+
+
+def detach_and_block_the_guard():
+    syscalls.link_detach(syscalls.open_pinned(Path("/sys/fs/bpf/gpufence/guard")))
+    programs.attach_denial("/", 3, programs.EXCLUSIVE)
+
+
+def test_a_guard_that_cannot_come_back_stops_grants_and_floods_no_log(bare):
+    bare.configure('exempt_cgroups = ["/watched-for"]')
+    bare.start_daemon()
+    bare.call(detach_and_block_the_guard)
+    assert "allows none" in one_line(bare.gpufence("run", "--gpus", "0", "true"), 125)
+    assert not bare.status()["armed"]
+    assert bare.daemon.peek().stderr.count("allows none") < 10
+
 
 def test_each_denial_is_reported_once(node):
     node.opens(*["/dev/nvidia1"] * 20)
@@ -229,6 +284,5 @@ def test_the_guard_does_not_displace_a_program_above_it(bare, flags, words):
     above = bare.cgroup("/above")
     bare.call(programs.attach_denial, above, 3, flags)
     inner = bare.cgroup("/above/container")
-    contained = "umount /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; exec gpufence daemon"
-    assert words in one_line(bare.run("unshare", "-Cm", "sh", "-ec", contained, cgroup=inner))
+    assert words in one_line(bare.run("unshare", "-Cm", "sh", "-ec", CONTAINED, cgroup=inner))
     assert bare.opens(cgroup=inner) == ALL - {3}

@@ -148,3 +148,21 @@ def test_a_finished_run_does_not_release_the_next_lease_of_its_name(node):
     run.signal(signal.SIGCONT)
     assert run.wait().returncode == -signal.SIGKILL
     assert successor.running and list(node.leases()) == ["a"]
+
+
+def test_teardown_after_a_lost_ledger(node):
+    run = node.start(*RUN, "sh", "-c", f"trap 'exit 0' TERM; {WITH_ORPHAN}; wait")
+    orphan = run.await_output("ready").stdout.split()[0]
+    node.stop_daemon()
+    node.sh("rm /run/gpufence/ledger.json")
+    node.start_daemon()
+    run.signal(signal.SIGTERM)
+    assert run.wait().returncode == 0
+    assert not node.is_alive(orphan) and leftovers(node) == ("", {})
+
+
+def test_a_hung_daemon_does_not_hang_run(bare):
+    bare.configure("[handover]\nkill_seconds = 0")
+    bare.start_daemon()
+    hang = f"kill -STOP {bare.daemon.pid}; exit 3"
+    assert "timed out" in one_line(bare.gpufence("run", "--gpus", "0", "sh", "-c", hang), 3)

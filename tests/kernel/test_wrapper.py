@@ -1,12 +1,13 @@
 """The wrapper by itself. tests/schedulers has it under HTCondor."""
 
+import signal
 import socket
 import subprocess
 import threading
 
 import pytest
 
-from support.node import BIN, GPUFENCE, PROBE, WRAPPER, one_line, opened
+from support.node import BIN, GPUFENCE, PROBE, WRAPPER, one_line, opened, until
 
 GPU_JOB = {"_CONDOR_AssignedGPUs": "GPU-a0223334", "CUDA_VISIBLE_DEVICES": "host"}
 SHOW = ("/bin/sh", "-c", "echo $CUDA_VISIBLE_DEVICES")
@@ -91,11 +92,20 @@ def test_a_refusal_is_left_where_the_starter_can_read_it(node):
     assert node.run("ls", "/run/scratch", user="bob").returncode != 0
 
 
-def test_a_session_that_joins_a_running_job_never_evicts_it(node):
+@pytest.mark.parametrize("cgroup", ["/job/sshd", "/job/sshd.slice/sshd.scope"])
+def test_a_session_that_joins_a_running_job_never_evicts_it(node, cgroup):
     environment = {**GPU_JOB, "_CONDOR_JOB_PIDS": "42", "_CONDOR_WRAPPER_ERROR_FILE": "/dev/shm/f"}
-    session = node.run(WRAPPER, PROBE, user="alice", env=environment)
+    session = node.run(WRAPPER, PROBE, user="alice", env=environment, cgroup=node.cgroup(cgroup))
     assert opened(session.stdout) == [set()] and "no GPU" in session.stderr
     assert not node.exists("/dev/shm/f")
+
+
+def test_disarm_frees_a_job_that_a_hung_daemon_holds_up(node):
+    node.daemon.signal(signal.SIGSTOP)
+    job = node.start(WRAPPER, *SHOW, user="alice", env=GPU_JOB)
+    until(lambda: "socket:" in node.sh(f"ls -l /proc/{job.pid}/fd"), "the request")
+    node.output(GPUFENCE, "disarm")
+    assert job.wait().stdout == "host\n"
 
 
 @pytest.mark.parametrize("off", ["disarm", "audit"])

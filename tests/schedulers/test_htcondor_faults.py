@@ -4,7 +4,7 @@ import re
 import signal
 
 from support.faults import WITHOUT_BPF, Unkillable
-from support.node import ALL, GPUFENCE, one_line, until
+from support.node import ALL, GPUFENCE, one_line, opened, until
 from support.pool import Pool
 
 
@@ -66,11 +66,28 @@ def test_the_daemons_cgroup_cannot_be_leased(pool):
 
 
 def test_the_orphan_of_a_killed_starter_is_killed(pool):
-    job = pool.submit("env -i setsid sleep 600 & echo orphan=$!; echo pid=$$; pause 1").paused()
-    orphan = job.value("orphan")
-    pool.tool("condor_qedit", job.id, "Requirements", "false", user="alice")
-    pool.output("kill", "-KILL", parent_of(pool, job.value("pid")))
-    until(lambda: not pool.is_alive(orphan), "the orphan's end")
+    def orphan_a_process():
+        job = pool.submit(
+            "(env -i setsid sleep 600 & echo orphan=$!); echo pid=$$; pause 1"
+        ).paused()
+        pool.tool("condor_qedit", job.id, "Requirements", "false", user="alice")
+        pool.output("kill", "-KILL", parent_of(pool, job.value("pid")))
+        until(lambda: not pool.leases() and not pool.is_alive(job.value("pid")), "the job's end")
+        return pool.is_alive(job.value("orphan"))
+
+    assert pool.without_then_with_guard(orphan_a_process) == (True, False)
+
+
+def test_a_restart_from_a_checkpoint_that_cannot_be_fenced_is_requeued(pool):
+    script = (
+        "cd @DIRECTORY@; probe >>probes; echo paused 1 >>out; [ -e go-1 ] || { pause 1; exit 85; }"
+    )
+    job = pool.submit(
+        script, extra="checkpoint_exit_code = 85\nshould_transfer_files = YES"
+    ).paused()
+    pool.stop_daemon()
+    job.resume().await_text("log", "cannot fence this job")
+    assert len(opened(job.file("probes"))) == 1 and "Job terminated" not in job.file("log")
 
 
 def test_case_10_without_bpf_no_gpu_job_starts_and_its_log_names_the_cause(version):

@@ -116,3 +116,4 @@ def test_a_job_that_restarts_from_its_own_checkpoint_keeps_its_gpu(pool):
     checkpointing = "checkpoint_exit_code = 85\nshould_transfer_files = YES"
     job = pool.submit(script, extra=checkpointing).finished()
     assert opened(job.file("probes")) == [job.minors] * 2
+    assert job.file("log").count("Job executing") == 1

@@ -20,6 +20,7 @@ from . import teardown
 from .events import DirectoryWatch, exit_of
 from .exemptions import existing_cgroups
 
+RUN_CGROUP_PREFIX = "gpufence-"
 # With kill_seconds = 0, a process that dies at once must not pass for unkillable.
 _LEAST_KILL_SECONDS = 0.2
 
@@ -42,7 +43,8 @@ class Keeper:
         self._fence = fence
         self._schedulers = schedulers
         self._kill_seconds = max(config.kill_seconds, _LEAST_KILL_SECONDS)
-        self._directories = DirectoryWatch(self.reconcile)
+        self._directories = DirectoryWatch(self._on_cgroup_change)
+        self._cannot_arm = False
         self._owner_watches: dict[str, asyncio.Task[None]] = {}
         self._teardowns: dict[str, asyncio.Task[None]] = {}
         self._spent_cgroups: set[Cgroup] = set()  # ours to remove, once they are empty
@@ -147,11 +149,18 @@ class Keeper:
         self._fence.apply(self.ledger, exemptions, only_revoke)
         # The maps are filled before the program is attached, so arming denies no leased job.
         if not store.is_disarmed():
+            self._cannot_arm = True
             self._fence.arm(inventory.gpu_major(), audit=self._config.mode == "audit")
+        self._cannot_arm = False
         # Asked again, because `gpufence disarm` takes no lock: it has to work while we hang.
         if store.is_disarmed():
             self._fence.detach()
             remove_guard()
+
+    def _on_cgroup_change(self) -> None:
+        # Arming makes a trial cgroup, so a failure would wake us again for ever.
+        if not self._cannot_arm:
+            self.reconcile()
 
     def _watch_cgroups(self) -> None:
         leased = (cgroup.path for lease in self.ledger.live() for cgroup in lease.cgroups)

@@ -8,13 +8,15 @@ from ..ledger import Ledger
 from ..model import Lease
 from ..node.cgroups import Hierarchy
 from . import lookups
+from .keeper import RUN_CGROUP_PREFIX
 
 log = logging.getLogger(__name__)
 
 
 async def load_or_rebuild_ledger(hierarchy: Hierarchy, fence: Fence) -> Ledger:
     try:
-        if (ledger := store.load_ledger()) is not None:
+        if (ledger := store.load_ledger(to_act_on=True)) is not None:
+            _drop_what_the_kernel_denies(ledger, fence)
             return ledger
     except store.DamagedLedgerError as error:
         log.warning("%s; it is now %s", error, store.set_ledger_aside())
@@ -27,10 +29,11 @@ async def load_or_rebuild_ledger(hierarchy: Hierarchy, fence: Fence) -> Ledger:
     leases = []
     for cgroup in hierarchy.descendants("/", MAX_LEASE_DEPTH):
         if cgroup.id in marked:
+            is_ours = cgroup.path.rpartition("/")[2].startswith(RUN_CGROUP_PREFIX)
             uid = hierarchy.owner(cgroup.path)
             lease = Lease(
                 name=f"recovered-{cgroup.id}",
-                origin="recovered",
+                origin="run" if is_ours else "recovered",
                 uid=uid,
                 user=await lookups.user_name(uid),
                 gpus=tuple(
@@ -42,3 +45,18 @@ async def load_or_rebuild_ledger(hierarchy: Hierarchy, fence: Fence) -> Ledger:
             log.warning("rebuilt %s on %s from the kernel's maps", lease, cgroup.path)
             leases.append(lease)
     return Ledger(leases)
+
+
+def _drop_what_the_kernel_denies(ledger: Ledger, fence: Fence) -> None:
+    """The maps are the truth about access.
+
+    Such a lease was revoked while the file could not be saved, or saved just before a crash and
+    never granted. We cannot tell which, so nothing is killed.
+    """
+    if not fence.has_grants_in_force:
+        return
+    granted = {cgroup_id for cgroup_id, _, _ in fence.rules().grants}
+    for lease in ledger.live():
+        if lease.gpus and granted.isdisjoint(cgroup.id for cgroup in lease.cgroups):
+            log.warning("dropping the lease of %s, which has no grant in the kernel", lease)
+            ledger.forget(lease.name)

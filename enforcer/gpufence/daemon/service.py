@@ -17,7 +17,7 @@ from ..protocol import Reply
 from ..schedulers import Job, Scheduler
 from . import lookups
 from .exemptions import ExemptUsers, doubts
-from .keeper import Keeper
+from .keeper import RUN_CGROUP_PREFIX, Keeper
 from .server import Peer
 
 log = logging.getLogger(__name__)
@@ -61,10 +61,8 @@ class Service:
                     raise RefusedError(f"there is no lease named {request.name!r}")
                 return await self._release(lease)
             case protocol.Finish():
-                lease = self._ledger.get(request.name)
-                if lease is None or lease.owner != peer.require_process():
-                    return {}
-                return await self._release(lease)
+                lease = self._ledger.on_cgroup(request.cgroup_id)
+                return await self._release(lease) if lease else {}
 
     def warnings(self) -> list[str]:
         if store.is_disarmed():
@@ -110,7 +108,9 @@ class Service:
         gpus = gpulist.resolve_list(request.gpus, await lookups.gpus())
         # Below the caller's own cgroup, so that its limits and device rules still apply.
         parent = processes.cgroup_path(caller).rstrip("/")
-        cgroup = self._hierarchy.create(f"{parent}/gpufence-{request.name}-{secrets.token_hex(3)}")
+        cgroup = self._hierarchy.create(
+            f"{parent}/{RUN_CGROUP_PREFIX}{request.name}-{secrets.token_hex(3)}"
+        )
         try:
             self._check_leasable(cgroup)
             wanted = await _lease_for(request, "run", request.uid, gpus, cgroup, caller)
@@ -193,6 +193,7 @@ class Service:
         return {
             "lease": _describe_lease(lease),
             "cgroup_id": lease.cgroups[0].id,
+            "kill_seconds": self._config.kill_seconds,
             "visible_devices": devices,
             "not_fenced_because": why_not,
         }
