@@ -9,7 +9,7 @@ TRY = f"{PROBE}; env -i _CONDOR_AssignedGPUs=GPU-a0223334 {WRAPPER} /bin/true; {
 REPORTER = f"#!/bin/sh\nPATH=/usr/bin:/bin\n({TRY}; echo end) >>@DIRECTORY@/report 2>&1\n"
 IMPOSTOR = f"""
     cp /bin/sh condor_startd; cp /bin/sh condor_starter
-    ./condor_startd -c './condor_starter -c "{TRY}" -f -a slot1_1 localhost; true'
+    ./condor_startd -c './condor_starter -c "{TRY}" -f -a @SLOT@ localhost; true'
 """
 
 
@@ -30,11 +30,11 @@ def test_a_user_outside_any_job_opens_none_and_root_opens_all(pool):
 
 def test_a_process_that_only_calls_itself_condor_starter(pool):
     def attempt():
-        pool.submit("pause 1", "alice").paused()
-        assert [lease["slot"] for lease in pool.leases().values()] == ["slot1_1"]
+        victim = pool.submit("pause 1", "alice").paused()
+        impostor = IMPOSTOR.replace("@SLOT@", pool.leases()[victim.id]["slot"])
         pool.sh("rm -rf /run/fake; install -d -o alice /run/fake")
-        login = pool.run("sh", "-c", f"cd /run/fake; {IMPOSTOR}", user="alice")
-        pilot = pool.submit(IMPOSTOR, "alice", gpus=0).finished()
+        login = pool.run("sh", "-c", f"cd /run/fake; {impostor}", user="alice")
+        pilot = pool.submit(impostor, "alice", gpus=0).finished()
         return opened(login.stdout) + pilot.opened
 
     assert pool.without_then_with_guard(attempt) == ([ALL] * 4, [set()] * 4)
