@@ -29,7 +29,7 @@ LOGIN_CGROUP = "/user.slice/session.scope"
 
 _DAEMON_START_SECONDS = 60
 _CLEAN_UP_SECONDS = 20
-_NEEDS = "a simulated node needs root, with the right to mount and to make namespaces and cgroups"
+_NEEDS = "a simulated node needs overlayfs, and the right to mount and make namespaces and cgroups"
 
 
 def simulate(gpus: int, body: Callable[[], int], with_daemon: bool = False) -> int:
