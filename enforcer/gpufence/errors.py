@@ -1,5 +1,7 @@
 """One error type per cause. The message is the one line that an admin reads."""
 
+import sys
+
 
 class GpufenceError(Exception):
     def __init__(self, message: str) -> None:
@@ -33,6 +35,10 @@ class DaemonDownError(GpufenceError):
 def printable(text: str) -> str:
     """Jobs choose some of the text that we print. Keep it on one line, and inert."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def warn(message: str) -> None:
+    print(f"gpufence: {printable(message)}", file=sys.stderr)
 
 
 def describe(error: Exception) -> str:

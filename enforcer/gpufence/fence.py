@@ -22,8 +22,8 @@ MAX_LEASE_DEPTH = MAX_LEVELS // 2
 
 @dataclass(frozen=True)
 class Exemptions:
-    uids: frozenset[int] = frozenset()
-    cgroup_ids: frozenset[int] = frozenset()
+    uids: frozenset[int]
+    cgroup_ids: frozenset[int]
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,10 @@ import contextlib
 import os
 import pwd
 import signal
-import sys
 from collections.abc import Sequence
 
 from . import client, protocol
-from .errors import DaemonDownError, GpufenceError, RefusedError, describe
+from .errors import DaemonDownError, GpufenceError, RefusedError, describe, warn
 from .model import Cgroup
 from .node import children, linux, members
 from .node.cgroups import Hierarchy
@@ -33,7 +32,7 @@ def run(
     if account:
         environment.update(HOME=account.pw_dir, USER=account.pw_name, LOGNAME=account.pw_name)
     if grant["not_fenced_because"]:
-        _warn(f"job {name} is not fenced: {grant['not_fenced_because']}")
+        warn(f"job {name} is not fenced: {grant['not_fenced_because']}")
         environment.setdefault("CUDA_VISIBLE_DEVICES", grant["visible_devices"])
     else:
         environment["CUDA_VISIBLE_DEVICES"] = grant["visible_devices"]
@@ -46,26 +45,24 @@ def run(
         # The daemon ends the job when we die; this covers for a daemon that is down. A change of
         # uid clears the signal, so it comes last.
         linux.set_parent_death_signal(signal.SIGKILL)
-        return (
-            children.execute(command, environment)
-            if os.getppid() == parent
-            else children.EXIT_FAILED
-        )
+        if os.getppid() != parent:
+            return children.EXIT_FAILED
+        return children.execute(command, environment)
 
     status = children.Child(become_the_command).wait()
     try:
         end = client.ask(protocol.Finish(cgroup.id), grant["kill_seconds"] + _HUNG_DAEMON_SECONDS)
         if reason := end.get("not_killed_because"):
-            _warn(f"some processes of job {name} are left running: {reason}")
+            warn(f"some processes of job {name} are left running: {reason}")
         if reason := end.get("reason"):
-            _warn(f"the GPUs of job {name} are quarantined: {reason}")
+            warn(f"the GPUs of job {name} are quarantined: {reason}")
     except DaemonDownError as error:
-        _warn(f"{error} The lease of job {name} ends when it is back.")
+        warn(f"{error} The lease of job {name} ends when it is back.")
         if grant["lease"]["enforced"] and not is_disarmed():
             with contextlib.suppress(OSError):
                 members.kill_all(hierarchy, cgroup)
     except GpufenceError as error:
-        _warn(describe(error))
+        warn(describe(error))
     return status
 
 
@@ -75,7 +72,3 @@ def _account(user: str) -> pwd.struct_passwd:
     with contextlib.suppress(KeyError, ValueError, OverflowError):
         return pwd.getpwuid(int(user))
     raise RefusedError(f"there is no user {user!r}")
-
-
-def _warn(message: str) -> None:
-    print(f"gpufence: {message}", file=sys.stderr)

@@ -13,16 +13,9 @@ from gpufence_bpf.errors import BpfError
 from gpufence_bpf.guard import Guard
 from gpufence_bpf.program import DeviceRange, Policy
 from support.node import ALL, PROBE, UIDS, opened
+from support.programs import cgroup_id, major
 
 PINS, ROOT = Path("/sys/fs/bpf/gpufence"), Path("/sys/fs/cgroup")
-
-
-def major():
-    return os.major(os.stat("/dev/nvidiactl").st_rdev)
-
-
-def cgroup_id(path):
-    return os.stat(f"{ROOT}{path}").st_ino
 
 
 def arm(walk, audit=False):

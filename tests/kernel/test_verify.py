@@ -1,7 +1,6 @@
 """`verify --pid` asks the kernel."""
 
 import json
-import os
 from pathlib import Path
 
 from gpufence_bpf import maps
@@ -47,8 +46,7 @@ def test_no_guard_and_no_bpffs(bare):
 
 
 def plant_grant(cgroup, minor):
-    major = os.major(os.stat("/dev/nvidiactl").st_rdev)
-    key = (os.stat(f"/sys/fs/cgroup{cgroup}").st_ino, major, minor)
+    key = (programs.cgroup_id(cgroup), programs.major(), minor)
     maps.Map(maps.GRANTS, Path("/sys/fs/bpf/gpufence")).add([key])
 
 

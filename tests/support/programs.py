@@ -1,4 +1,4 @@
-"""Other software's device programs. These functions run on a simulated node."""
+"""Device programs, as other software sees them. These functions run on a simulated node."""
 
 import ctypes
 import os
@@ -13,13 +13,21 @@ _BPF = {"x86_64": 321, "aarch64": 280}[platform.machine()]
 _PROG_ATTACH, _CGROUP_DEVICE = 8, 6
 
 
+def major():
+    return os.major(os.stat("/dev/nvidiactl").st_rdev)
+
+
+def cgroup_id(path):
+    return os.stat(f"/sys/fs/cgroup{path}").st_ino
+
+
 def attach_denial(cgroup, minor, flags):
     """Denies one GPU the old way, without a link, as schedulers and runtimes do."""
     r0, r1, r2 = Register.R0, Register.R1, Register.R2
     lines = [
         move(r0, 1),
         load(Size.U32, r2, r1, 4),
-        jump_if(r2, "!=", os.major(os.stat("/dev/nvidiactl").st_rdev), "out"),
+        jump_if(r2, "!=", major(), "out"),
         load(Size.U32, r2, r1, 8),
         jump_if(r2, "!=", minor, "out"),
         move(r0, 0),

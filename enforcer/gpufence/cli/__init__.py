@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import click
 
 from .. import client, paths, protocol
-from ..errors import DaemonDownError, printable
-from .failures import Check, Command, Group, Launcher, fail, warn
+from ..errors import DaemonDownError, printable, warn
+from .failures import Check, Command, Group, Launcher, fail
 
 JSON_FORMAT = 1
 _STATUS_SECONDS = 30

@@ -6,11 +6,7 @@ from typing import Any, NoReturn
 
 import click
 
-from ..errors import GpufenceError, describe, printable
-
-
-def warn(message: str) -> None:
-    click.echo(f"gpufence: {printable(message)}", err=True)
+from ..errors import GpufenceError, describe, warn
 
 
 def fail(message: str, code: int) -> NoReturn:

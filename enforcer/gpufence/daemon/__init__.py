@@ -17,6 +17,7 @@ from ..fence import Fence
 from ..node.cgroups import Hierarchy
 from ..schedulers.htcondor import Htcondor
 from .denials import DenialLog
+from .events import is_set_within
 from .exemptions import ExemptUsers
 from .keeper import Keeper
 from .recovery import load_or_rebuild_ledger
@@ -83,14 +84,8 @@ async def _serve(config: Config) -> None:
         )
         for warning in service.warnings():
             log.warning("%s", warning)
-        while not await _within(TIMER_SECONDS, stop):
+        while not await is_set_within(stop, TIMER_SECONDS):
             keeper.exempt_uids = await exempt_users.resolve()
             keeper.reconcile()
             denials.report_new()
     log.info("stopped; the guard stays as it is")
-
-
-async def _within(seconds: float, event: asyncio.Event) -> bool:
-    with contextlib.suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(event.wait(), seconds)
-    return event.is_set()

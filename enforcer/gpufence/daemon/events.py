@@ -15,6 +15,12 @@ from ..node import linux, processes
 T = TypeVar("T")
 
 
+async def is_set_within(event: asyncio.Event, seconds: float) -> bool:
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(event.wait(), seconds)
+    return event.is_set()
+
+
 async def exit_of(process: ProcessId) -> None:
     pidfd = processes.open_pidfd(process)
     if pidfd is None:

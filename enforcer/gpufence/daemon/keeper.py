@@ -17,7 +17,7 @@ from ..node import inventory, processes
 from ..node.cgroups import Hierarchy, lineage
 from ..schedulers import Scheduler
 from . import teardown
-from .events import DirectoryWatch, exit_of
+from .events import DirectoryWatch, exit_of, is_set_within
 from .exemptions import existing_cgroups
 
 RUN_CGROUP_PREFIX = "gpufence-"
@@ -53,6 +53,9 @@ class Keeper:
     @property
     def enforcing(self) -> bool:
         return self._config.mode == "enforce" and not store.is_disarmed()
+
+    def kills(self, lease: Lease) -> bool:
+        return lease.enforced and self.enforcing
 
     def start(self, exempt_uids: frozenset[int]) -> None:
         """Arms the guard, or raises."""
@@ -93,8 +96,7 @@ class Keeper:
             remaining = began + (wait if lasting else wait + self._kill_seconds + 1) - now()
             if remaining <= 0:
                 raise RefusedError((lasting or conflicts)[0].message)
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), remaining)
+            await is_set_within(self._changed, remaining)
         raise RefusedError(f"job {wanted.name} ended before it got its lease")
 
     def extend(self, lease: Lease, cgroup: Cgroup) -> Lease:
@@ -102,12 +104,11 @@ class Keeper:
         self._commit()
         return lease
 
-    async def release(self, name: str) -> Lease | None:
+    async def release(self, ending: Lease) -> Lease | None:
         """Returns after teardown: None, or the lease if it is left in quarantine."""
-        self._end(name, "released")
+        self._end(ending.name, "released")
         self.reconcile()
-        cgroups = self.ledger.end(name).cgroups
-        while (lease := self.ledger.get(name)) and lease.cgroups == cgroups:
+        while (lease := self.ledger.get(ending.name)) and lease.cgroups == ending.cgroups:
             if lease.state is not State.CLEARING:
                 return lease if lease.state is State.QUARANTINED else None
             await self._changed.wait()
@@ -198,7 +199,7 @@ class Keeper:
 
     async def _tear_down(self, lease: Lease) -> None:
         try:
-            if lease.enforced and self.enforcing:
+            if self.kills(lease):
                 await self._kill_and_wait(lease)
             if lease.origin == "run":
                 self._spent_cgroups.add(lease.cgroups[0])

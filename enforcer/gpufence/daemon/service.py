@@ -123,8 +123,8 @@ class Service:
         return self._granted(lease)
 
     async def _release(self, lease: Lease) -> Reply:
-        kills = lease.enforced and self._keeper.enforcing
-        stuck = await self._keeper.release(lease.name)
+        kills = self._keeper.kills(lease)
+        stuck = await self._keeper.release(lease)
         is_spared = not kills and any(map(self._hierarchy.is_populated, lease.cgroups))
         return {
             "quarantined": [str(gpu) for gpu in stuck.gpus] if stuck else [],
@@ -184,12 +184,11 @@ class Service:
 
     def _granted(self, lease: Lease) -> Reply:
         if lease.enforced and not store.is_disarmed():
-            why_not, devices = (
-                None,
-                gpulist.visible_devices(lease.gpus, self._config.visible_devices),
-            )
+            why_not = None
+            devices = gpulist.visible_devices(lease.gpus, self._config.visible_devices)
         else:
-            why_not, devices = self._why_hands_off(), gpulist.unfenced_devices(lease.gpus)
+            why_not = self._why_hands_off()
+            devices = gpulist.unfenced_devices(lease.gpus)
         return {
             "lease": _describe_lease(lease),
             "cgroup_id": lease.cgroups[0].id,

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from ..errors import GpufenceError, describe, printable
+from ..errors import GpufenceError, describe, warn
 
 EXIT_FAILED, EXIT_CANNOT_RUN, EXIT_NOT_FOUND = 125, 126, 127
 
@@ -74,7 +74,7 @@ def run_and_exit(body: Callable[[], int]) -> NoReturn:
     try:
         code = body()
     except (GpufenceError, OSError) as error:
-        print(f"gpufence: {describe(error)}", file=sys.stderr)
+        warn(describe(error))
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT
     except BaseException:
@@ -94,10 +94,10 @@ def execute(command: Sequence[str], environment: Mapping[str, str]) -> int:
     try:
         os.execvpe(command[0], list(command), environment)
     except OSError as error:
-        print(printable(f"gpufence: cannot run {command[0]}: {error.strerror}"), file=sys.stderr)
+        warn(f"cannot run {command[0]}: {error.strerror}")
         return EXIT_NOT_FOUND if error.errno == errno.ENOENT else EXIT_CANNOT_RUN
     except ValueError:
-        print("gpufence: cannot run a command with an empty name", file=sys.stderr)
+        warn("cannot run a command with an empty name")
         return EXIT_NOT_FOUND
 
 
@@ -113,6 +113,11 @@ def exit_like(status: int) -> NoReturn:
 
 def as_exit_code(status: int) -> int:
     return status if status >= 0 else 128 - status
+
+
+def close_descriptors(first: int, keep: int) -> None:
+    os.closerange(first, keep)
+    os.closerange(keep + 1, os.sysconf("SC_OPEN_MAX"))
 
 
 def become(account: pwd.struct_passwd) -> None:

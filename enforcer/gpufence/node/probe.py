@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from ..errors import NodeError, describe
 from ..model import Cgroup
-from . import linux
+from . import children, linux
 from .cgroups import Hierarchy
 from .processes import Credentials
 
@@ -48,8 +48,7 @@ def _report(
 ) -> NoReturn:
     try:
         # It is about to take a user's ids, and must not take root's descriptors along.
-        os.closerange(0, writer)
-        os.closerange(writer + 1, os.sysconf("SC_OPEN_MAX"))
+        children.close_descriptors(first=0, keep=writer)
         answer: list[int] | str
         try:
             hierarchy.join(cgroup)

@@ -98,8 +98,7 @@ def start_daemon() -> "subprocess.Popen[bytes]":
 
 def _build_node(host: Hierarchy, subtree: Cgroup, gpus: int, keep_open: int) -> list[int]:
     os.setsid()
-    os.closerange(3, keep_open)
-    os.closerange(keep_open + 1, os.sysconf("SC_OPEN_MAX"))
+    children.close_descriptors(first=3, keep=keep_open)
     with _explaining_refusals(), _umask(0o022):
         host.join(subtree)
         linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWCGROUP)
