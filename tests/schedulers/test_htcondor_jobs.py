@@ -111,6 +111,18 @@ def test_back_to_back_jobs_each_get_the_whole_node(pool):
         assert "gpufence" not in job.file("log")
 
 
+def test_a_job_that_asks_for_no_gpu_gets_those_of_a_reused_claim(pool):
+    first = pool.submit("pause 1").paused()
+    negotiator = pool.output("pgrep", "-x", "condor_negotiat").strip()
+    pool.output("kill", "-STOP", negotiator)
+    try:
+        second = pool.submit(gpus=0, extra="requirements = true")
+        first.resume().finished()
+        assert second.finished().opened == [second.minors] == [first.minors]
+    finally:
+        pool.output("kill", "-CONT", negotiator)
+
+
 def test_a_job_that_restarts_from_its_own_checkpoint_keeps_its_gpu(pool):
     script = "cd @DIRECTORY@; probe >>probes; [ -e again ] || { touch again; exit 85; }"
     checkpointing = "checkpoint_exit_code = 85\nshould_transfer_files = YES"

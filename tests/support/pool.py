@@ -71,6 +71,9 @@ JOB_DEFAULT_REQUESTDISK = 1024
 CONDOR_Q_ONLY_MY_JOBS = false
 """
 
+# Or the schedd may run it on the claim of its user's last job, whose slot has that job's GPUs.
+_NO_SLOT_WITH_GPUS = "requirements = TARGET.PartitionableSlot =?= true || (TARGET.GPUs ?: 0) == 0"
+
 # The job reports what the startd gave it, and can be made to wait for the test.
 _PRELUDE = f"""#!/bin/sh
 PATH=/usr/sbin:/usr/bin:/sbin:/bin
@@ -137,7 +140,7 @@ class Pool(Node):
             output = out
             error = err
             log = log
-            {f"request_gpus = {gpus}" if gpus else ""}
+            {f"request_gpus = {gpus}" if gpus else _NO_SLOT_WITH_GPUS}
             {extra}
             queue
         """
