@@ -7,7 +7,7 @@ from pathlib import Path
 
 from setuptools import Command, setup
 
-WRAPPER_SOURCE = "hooks/htcondor_wrapper.c"
+WRAPPER_SOURCES = sorted(map(str, Path("hooks/htcondor").glob("*.c")))
 
 
 class BuildWrapper(Command):
@@ -21,7 +21,7 @@ class BuildWrapper(Command):
         self.build_dir = self.build_dir or self.get_finalized_command("build").build_scripts
 
     def get_source_files(self) -> list[str]:
-        return [WRAPPER_SOURCE]
+        return WRAPPER_SOURCES
 
     def run(self) -> None:
         wrapper = Path(self.build_dir, "gpufence-htcondor-wrapper")
@@ -29,11 +29,11 @@ class BuildWrapper(Command):
         compiler = shlex.split(os.environ.get("CC", "cc"))
         flags = " ".join(os.environ.get(name, "") for name in ("CPPFLAGS", "CFLAGS", "LDFLAGS"))
         command = [*compiler, "-std=c11", "-O2", *shlex.split(flags), "-static", "-s"]
-        subprocess.run([*command, "-o", wrapper, WRAPPER_SOURCE], check=True)
+        subprocess.run([*command, "-o", wrapper, *WRAPPER_SOURCES], check=True)
 
 
 setup(
     cffi_modules=["bpf/build_shim.py:ffi", "enforcer/build_linux.py:ffi"],
-    scripts=[WRAPPER_SOURCE],
+    scripts=WRAPPER_SOURCES,
     cmdclass={"build_scripts": BuildWrapper},
 )

@@ -15,16 +15,20 @@ ffi.cdef("""
     int setfsgid(unsigned int);
     int set_parent_death_signal(int);
     int effective_access(const char *, int);
+    int64_t cached_character_device(int, const char *);
+    int compare_descriptor_tables(int, int);
 """)
 ffi.set_source(
     "gpufence.node._linux",
     """
     #include <fcntl.h>
+    #include <linux/kcmp.h>
     #include <sched.h>
     #include <sys/fsuid.h>
     #include <sys/inotify.h>
     #include <sys/mount.h>
     #include <sys/prctl.h>
+    #include <sys/stat.h>
     #include <sys/syscall.h>
     #include <unistd.h>
 
@@ -37,6 +41,23 @@ ffi.set_source(
     static int effective_access(const char *path, int mode)
     {
         return (int)syscall(__NR_faccessat2, AT_FDCWD, path, mode, AT_EACCESS);
+    }
+
+    /* (major << 32 | minor), 0 for any other kind of file, or -1. It asks no file server. */
+    static int64_t cached_character_device(int directory, const char *path)
+    {
+        struct statx file;
+
+        if (statx(directory, path, AT_STATX_DONT_SYNC | AT_NO_AUTOMOUNT, STATX_TYPE, &file) < 0)
+            return -1;
+        if (!S_ISCHR(file.stx_mode))
+            return 0;
+        return (int64_t)file.stx_rdev_major << 32 | file.stx_rdev_minor;
+    }
+
+    static int compare_descriptor_tables(int one, int other)
+    {
+        return (int)syscall(__NR_kcmp, one, other, KCMP_FILES, 0UL, 0UL);
     }
     """,
 )

@@ -7,6 +7,7 @@ from .errors import DaemonDownError
 
 
 def ask(request: protocol.Request, timeout: float | None = None) -> protocol.Reply:
+    """The timeout is for silence. A daemon that is at work sends heartbeats."""
     message = protocol.encode_request(request)
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout)
@@ -17,7 +18,7 @@ def ask(request: protocol.Request, timeout: float | None = None) -> protocol.Rep
                 line = stream.readline(protocol.MAX_REPLY_BYTES)
         except OSError as error:
             raise _down(error.strerror or "timed out") from error
-    if not line:
+    if not line.strip():
         raise _down("it hung up")
     return protocol.decode_reply(line)
 

@@ -2,7 +2,7 @@
 
 import os
 
-from . import store
+from . import paths, store
 from .errors import GpufenceError, NodeError
 from .fence import remove_guard
 from .model import Lease
@@ -21,3 +21,13 @@ def disarm() -> tuple[bool, list[Lease]]:
         raise NodeError(f"disarmed, but cannot name the running jobs: {error}") from error
     live = ledger.live() if ledger and was_armed else []
     return was_armed, [lease for lease in live if lease.enforced and lease.gpus]
+
+
+def let_htcondor_have_all_gpus() -> bool:
+    """Whether any was offline. A running daemon tells the startd; a dead or hung one cannot."""
+    try:
+        listed = paths.HTCONDOR_OFFLINE.read_bytes()
+    except FileNotFoundError:
+        return False
+    paths.HTCONDOR_OFFLINE.unlink(missing_ok=True)
+    return bool(listed)

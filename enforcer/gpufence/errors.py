@@ -20,6 +20,10 @@ class RefusedError(GpufenceError):
     """A well-formed request cannot be granted."""
 
 
+class UnusableGpuError(RefusedError):
+    """A name stands for no GPU that can be leased."""
+
+
 class NodeError(GpufenceError):
     """The kernel or the driver lacks something, or said no."""
 

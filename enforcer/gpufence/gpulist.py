@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from .errors import RefusedError
+from .errors import RefusedError, UnusableGpuError
 from .model import Gpu, pci_address
 
 _INDEX = re.compile(r"(?:cuda)?([0-9]{1,4})")
@@ -26,16 +26,24 @@ def in_pci_order(chosen: Iterable[Gpu], gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
 
 
 def resolve(entry: str, gpus: Sequence[Gpu]) -> Gpu:
+    """One that can be leased."""
+    gpu = find(entry, gpus)
+    if gpu.problem:
+        raise UnusableGpuError(f"cannot lease {entry!r}, which is {gpu}: {gpu.problem}")
+    return gpu
+
+
+def find(entry: str, gpus: Sequence[Gpu]) -> Gpu:
     if is_mig(entry):
-        raise RefusedError(f"{entry!r} is a MIG instance, and gpufence leases whole GPUs only")
+        raise UnusableGpuError(f"{entry!r} is a MIG instance, and gpufence leases whole GPUs only")
     found = matches(entry, gpus)
     if not found:
         known = ", ".join(map(str, gpus)) or "no NVIDIA GPU, or its driver is not loaded"
-        raise RefusedError(f"unknown GPU {entry!r}: this node has {known}")
+        raise UnusableGpuError(f"unknown GPU {entry!r}: this node has {known}")
     if len(found) > 1:
-        raise RefusedError(f"ambiguous GPU {entry!r}: it matches {' and '.join(map(str, found))}")
-    if found[0].problem:
-        raise RefusedError(f"cannot lease {entry!r}, which is {found[0]}: {found[0].problem}")
+        raise UnusableGpuError(
+            f"ambiguous GPU {entry!r}: it matches {' and '.join(map(str, found))}"
+        )
     return found[0]
 
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([0-9a-f]{2})\.([0-7])", re.I)
 
@@ -28,6 +28,10 @@ class Gpu:
         return self.uuid or self.address
 
     @property
+    def short_id(self) -> str:
+        return self.uuid[: len("GPU-12345678")] if self.uuid else self.address
+
+    @property
     def device(self) -> str | None:
         return None if self.minor is None else f"/dev/nvidia{self.minor}"
 
@@ -37,8 +41,9 @@ class Gpu:
         )
 
     def __str__(self) -> str:
-        short = self.uuid[: len("GPU-12345678")] if self.uuid else self.address
-        return f"GPU {short}" if self.index is None else f"GPU {self.index} ({short})"
+        return (
+            f"GPU {self.short_id}" if self.index is None else f"GPU {self.index} ({self.short_id})"
+        )
 
 
 class Cgroup(NamedTuple):
@@ -59,6 +64,8 @@ class ProcessId(NamedTuple):
 
 
 class State(str, Enum):
+    """Of a GPU. A lease is leased or clearing."""
+
     FREE = "free"
     LEASED = "leased"
     CLEARING = "clearing"
@@ -77,9 +84,10 @@ class Lease:
     enforced: bool = True  # fixed at its start: CUDA numbers GPUs differently inside a fence
     owner: ProcessId | None = None  # the lease ends when this process does
     slot: str | None = None
+    provisional: bool = False  # adopted, and its GPUs are a guess until its scheduler answers
+    leftovers: tuple[ProcessId, ...] = ()  # earlier jobs' processes, dying in its cgroup
     state: State = State.LEASED
     killed: tuple[ProcessId, ...] | None = None  # who had not yet died after its one kill
-    reason: str | None = None  # for a quarantine
 
     def covers(self, cgroup_path: str) -> bool:
         return any(cgroup.contains(cgroup_path) for cgroup in self.cgroups)
@@ -89,3 +97,54 @@ class Lease:
 
     def __str__(self) -> str:
         return f"job {self.name} ({', '.join(filter(None, (self.user, self.slot)))})"
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A process that a scan found with a GPU open or mapped, or could not see into."""
+
+    process: ProcessId
+    command: str
+    uids: tuple[int, int]  # real and filesystem
+    cgroup: str
+    devices: tuple[tuple[int, int], ...]  # major and minor
+    dying: bool = False  # it will never run its own code again
+    opaque: bool = False  # it may hold more: an exit drops its descriptors before it closes them
+    user: str | None = None
+    job: str | None = None  # the ended job that it was part of
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Holder":
+        tuples: dict[str, Any] = {
+            "process": ProcessId(*record["process"]),
+            "uids": tuple(record["uids"]),
+            "devices": tuple(map(tuple, record["devices"])),
+        }
+        return cls(**(record | tuples))
+
+    def holds(self, gpu: Gpu) -> bool:
+        return (gpu.major, gpu.minor) in self.devices
+
+    def __str__(self) -> str:
+        who = f"pid {self.process.pid} ({self.command}) of {self.job or self.user or self.uids[0]}"
+        if self.job:
+            return f"{who} {'will not die' if self.dying else 'outlives its lease'}"
+        return f"{who}, in cgroup {self.cgroup}, holds it without a lease"
+
+
+@dataclass(frozen=True)
+class Quarantine:
+    """Keeps a GPU from new leases. Those that have it already keep it."""
+
+    gpu: Gpu
+    reason: str
+    holders: tuple[Holder, ...] = ()
+    by_admin: bool = False
+
+    def covers(self, gpu: Gpu) -> bool:
+        if not self.by_admin:
+            return self.gpu.is_same(gpu)
+        # It outlives reboots, which can change minors, and swaps of the card.
+        if self.gpu.uuid and gpu.uuid:
+            return self.gpu.uuid == gpu.uuid
+        return self.gpu.address == gpu.address

@@ -12,3 +12,9 @@ LEDGER = RUN / "ledger.json"
 MODE = RUN / "mode"  # enforce, audit or disarmed: what hooks need while the daemon is down
 LEASED_CGROUPS = RUN / "leased-cgroups"  # their ids, for a job that lands in a reused one
 FAILURE = RUN / "failure"  # why the daemon last failed to start
+UNFENCED = RUN / "unfenced"  # hooks have passed jobs through, and nobody has adopted them yet
+RUN_CGROUPS = RUN / "run-cgroups"  # made for `gpufence run`, and so ours to remove
+HTCONDOR_OFFLINE = RUN / "htcondor-offline"  # included by the startd's configuration
+
+STATE = Path("/var/lib/gpufence")
+QUARANTINES = STATE / "quarantines.json"  # admins' own, which outlive a reboot

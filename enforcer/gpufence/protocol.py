@@ -1,4 +1,7 @@
-"""The socket's wire format: one line of JSON each way, then the connection closes."""
+"""The socket's wire format: one line of JSON each way, then the connection closes.
+
+While a reply takes time, spaces go before it, which tell a slow daemon from a hung one.
+"""
 
 import json
 import re
@@ -11,6 +14,9 @@ from .errors import ProtocolError, RefusedError
 VERSION = 1
 MAX_REQUEST_BYTES = 16 * 1024
 MAX_REPLY_BYTES = 16 * 1024 * 1024
+MAX_REASON_LENGTH = 500
+HEARTBEAT = b" "
+HEARTBEAT_SECONDS = 5
 
 _LEASE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@:+-]{0,127}")
 
@@ -25,12 +31,18 @@ class FenceHtcondorJob:
     """It has no fields, because nothing that a job says is believed."""
 
 
+@dataclass(frozen=True)
+class WatchHtcondorAd:
+    """From the startd's cron job. The reply never ends: it is the node's ad at each change."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class LeaseRequest:
     name: str
     gpus: str
     share: bool = False
     wait: float = 0
+    preempt: bool = False
 
     def __post_init__(self) -> None:
         if not _LEASE_NAME.fullmatch(self.name):
@@ -71,16 +83,44 @@ class Finish:
     cgroup_id: int
 
 
-Request = Status | FenceHtcondorJob | Grant | Run | Release | Finish
+@dataclass(frozen=True)
+class QuarantineGpu:
+    gpu: str
+    reason: str
+
+    def __post_init__(self) -> None:
+        if not self.reason.strip() or len(self.reason) > MAX_REASON_LENGTH:
+            raise ProtocolError(f"give a reason of 1 to {MAX_REASON_LENGTH} characters")
+
+
+@dataclass(frozen=True)
+class ResumeGpu:
+    gpu: str
+
+
+Request = (
+    Status
+    | FenceHtcondorJob
+    | WatchHtcondorAd
+    | Grant
+    | Run
+    | Release
+    | Finish
+    | QuarantineGpu
+    | ResumeGpu
+)
 Reply = dict[str, Any]
 
 _OPERATIONS: dict[str, type[Request]] = {
     "status": Status,
     "fence-htcondor-job": FenceHtcondorJob,
+    "watch-htcondor-ad": WatchHtcondorAd,
     "grant": Grant,
     "run": Run,
     "release": Release,
     "finish": Finish,
+    "quarantine": QuarantineGpu,
+    "resume": ResumeGpu,
 }
 
 
@@ -124,7 +164,7 @@ def encode_reply(request: Request, reply: Reply) -> bytes:
 
 
 def encode_refusal(request: Request | None, reason: str) -> bytes:
-    if isinstance(request, FenceHtcondorJob):
+    if isinstance(request, FenceHtcondorJob | WatchHtcondorAd):
         return f"refused {reason}\n".encode()
     return _encode({"ok": False, "error": reason})
 

@@ -13,18 +13,25 @@ from .node import children, linux, members
 from .node.cgroups import Hierarchy
 from .store import is_disarmed
 
-_HUNG_DAEMON_SECONDS = 10
+_HUNG_DAEMON_SECONDS = 3 * protocol.HEARTBEAT_SECONDS
 
 
 def run(
-    command: Sequence[str], gpus: str, user: str | None, name: str | None, share: bool, wait: float
+    command: Sequence[str],
+    gpus: str,
+    user: str | None,
+    name: str | None,
+    share: bool,
+    wait: float,
+    preempt: bool = False,
 ) -> int:
     """Returns the command's exit code, or minus the signal that killed it, after teardown."""
     account = None if user is None else _account(user)
     name = f"run-{os.getpid()}" if name is None else name
     uid = account.pw_uid if account else os.getuid()
     children.let_interrupts_kill()
-    grant = client.ask(protocol.Run(name=name, gpus=gpus, share=share, wait=wait, uid=uid))
+    request = protocol.Run(name=name, gpus=gpus, share=share, wait=wait, preempt=preempt, uid=uid)
+    grant = client.ask(request)
     cgroup = Cgroup(grant["cgroup_id"], grant["lease"]["cgroups"][0])
     hierarchy = Hierarchy.find()
 
@@ -51,11 +58,11 @@ def run(
 
     status = children.Child(become_the_command).wait()
     try:
-        end = client.ask(protocol.Finish(cgroup.id), grant["kill_seconds"] + _HUNG_DAEMON_SECONDS)
+        end = client.ask(protocol.Finish(cgroup.id), _HUNG_DAEMON_SECONDS)
         if reason := end.get("not_killed_because"):
             warn(f"some processes of job {name} are left running: {reason}")
-        if reason := end.get("reason"):
-            warn(f"the GPUs of job {name} are quarantined: {reason}")
+        for quarantine in end.get("quarantined", ()):
+            warn(f"quarantined {quarantine}")
     except DaemonDownError as error:
         warn(f"{error} The lease of job {name} ends when it is back.")
         if grant["lease"]["enforced"] and not is_disarmed():

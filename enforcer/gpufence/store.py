@@ -1,7 +1,9 @@
-"""The files in /run/gpufence, which carry state over a restart of the daemon."""
+"""The files that carry state over a restart of the daemon, and over a reboot."""
 
+import hashlib
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,10 +11,13 @@ from typing import Any
 from . import paths
 from .errors import GpufenceError
 from .ledger import Ledger
-from .model import Cgroup, Gpu, Lease, ProcessId, State
+from .model import Cgroup, Gpu, Holder, Lease, ProcessId, Quarantine, State
 
 LEDGER_FORMAT = 1
+QUARANTINES_FORMAT = 1
 DISARMED = "disarmed"
+
+_UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
 class DamagedLedgerError(GpufenceError):
@@ -25,7 +30,9 @@ def make_run_directory() -> None:
 
 
 def write_mode(mode: str) -> None:
-    _replace(paths.MODE, f"{mode}\n", 0o644)
+    if mode != "enforce":
+        paths.UNFENCED.touch()
+    replace_file(paths.MODE, f"{mode}\n", 0o644)
 
 
 def is_disarmed() -> bool:
@@ -33,7 +40,7 @@ def is_disarmed() -> bool:
 
 
 def write_failure(reason: str) -> None:
-    _replace(paths.FAILURE, f"{reason}\n", 0o644)
+    replace_file(paths.FAILURE, f"{reason}\n", 0o644)
 
 
 def read_failure() -> str | None:
@@ -41,24 +48,30 @@ def read_failure() -> str | None:
 
 
 def save_ledger(ledger: Ledger) -> None:
-    leases = [asdict(lease) for lease in ledger]
-    document = {"format": LEDGER_FORMAT, "pid_namespace": _pid_namespace(), "leases": leases}
-    _replace(paths.LEDGER, json.dumps(document) + "\n", 0o600)
+    content = {
+        "pid_namespace": _pid_namespace(),
+        "leases": [asdict(lease) for lease in ledger],
+        "quarantines": [asdict(each) for each in ledger.quarantines if not each.by_admin],
+    }
+    document = {"format": LEDGER_FORMAT, "sha256": _digest(content), **content}
+    replace_file(paths.LEDGER, json.dumps(document) + "\n", 0o600)
     unfinished = (lease for lease in ledger if lease.killed is None)
     ids = "".join(f"{cgroup.id}\n" for lease in unfinished for cgroup in lease.cgroups)
-    _replace(paths.LEASED_CGROUPS, ids, 0o644)
+    replace_file(paths.LEASED_CGROUPS, ids, 0o644)
 
 
 def load_ledger(to_act_on: bool = False) -> Ledger | None:
     """None if there is no ledger."""
     try:
         document = json.loads(paths.LEDGER.read_bytes())
-        if document["format"] > LEDGER_FORMAT:
-            raise GpufenceError(
-                f"{paths.LEDGER} has format {document['format']}, from a newer gpufence; "
-                f"this one reads format {LEDGER_FORMAT}"
-            )
-        ledger = Ledger(_lease(**record) for record in document["leases"])
+        _check_format(paths.LEDGER, document.pop("format"), LEDGER_FORMAT)
+        # One wrong digit in an owner's pid would pass for the end of its job.
+        if document.pop("sha256") != _digest(document):
+            raise ValueError("its checksum is wrong")
+        ledger = Ledger(
+            (_lease(**record) for record in document["leases"]),
+            (_quarantine(**record) for record in document["quarantines"]),
+        )
         names_pids = any(lease.owner or lease.killed for lease in ledger)
         if to_act_on and names_pids and document["pid_namespace"] != _pid_namespace():
             # Every running job would seem to have ended, and be killed.
@@ -69,12 +82,48 @@ def load_ledger(to_act_on: bool = False) -> Ledger | None:
         return ledger
     except FileNotFoundError:
         return None
-    except (ValueError, KeyError, TypeError) as error:
+    except _UNREADABLE as error:
         raise DamagedLedgerError(f"{paths.LEDGER} is damaged: {error}") from error
 
 
 def set_ledger_aside() -> Path:
     return paths.LEDGER.replace(paths.LEDGER.with_suffix(".damaged"))
+
+
+def save_admin_quarantines(quarantines: Iterable[Quarantine]) -> None:
+    records = [{"gpu": asdict(each.gpu), "reason": each.reason} for each in quarantines]
+    text = json.dumps({"format": QUARANTINES_FORMAT, "quarantines": records}, indent=2)
+    paths.STATE.mkdir(mode=0o700, parents=True, exist_ok=True)
+    replace_file(paths.QUARANTINES, f"{text}\n", 0o600, durable=True)
+
+
+def load_admin_quarantines() -> list[Quarantine]:
+    try:
+        document = json.loads(paths.QUARANTINES.read_bytes())
+        _check_format(paths.QUARANTINES, document["format"], QUARANTINES_FORMAT)
+        return [
+            Quarantine(Gpu(**record["gpu"]), str(record["reason"]), by_admin=True)
+            for record in document["quarantines"]
+        ]
+    except FileNotFoundError:
+        return []
+    except _UNREADABLE as error:
+        # Nothing else knows which GPUs an admin took out, so it cannot be rebuilt.
+        raise GpufenceError(
+            f"{paths.QUARANTINES} is damaged ({error}): mend it, or delete it and quarantine "
+            "those GPUs again"
+        ) from error
+
+
+def _check_format(path: Path, found: int, known: int) -> None:
+    if found > known:
+        raise GpufenceError(
+            f"{path} has format {found}, from a newer gpufence; this one reads format {known}"
+        )
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
 def _pid_namespace() -> int:
@@ -88,10 +137,15 @@ def _lease(**record: Any) -> Lease:
         cgroups=tuple(Cgroup(*cgroup) for cgroup in record["cgroups"]),
         shared=tuple(record["shared"]),
         owner=owner and ProcessId(*owner),
+        leftovers=tuple(ProcessId(*process) for process in record["leftovers"]),
         state=State(record["state"]),
         killed=None if killed is None else tuple(ProcessId(*process) for process in killed),
     )
     return Lease(**record)
+
+
+def _quarantine(gpu: dict[str, Any], holders: list[dict[str, Any]], **rest: Any) -> Quarantine:
+    return Quarantine(Gpu(**gpu), holders=tuple(map(Holder.from_json, holders)), **rest)
 
 
 def _read_line(path: Path) -> str | None:
@@ -101,13 +155,25 @@ def _read_line(path: Path) -> str | None:
         return None
 
 
-def _replace(path: Path, text: str, mode: int) -> None:
-    # No fsync: /run is memory, and leases do not outlive a reboot.
+def replace_file(path: Path, text: str, mode: int, durable: bool = False) -> None:
+    """In one step. Only a durable file is sure to outlive a power cut: /run is memory."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         draft.touch(mode)
         draft.chmod(mode)
         draft.write_text(text, encoding="utf-8")
+        if durable:
+            _sync(draft)
         draft.replace(path)
+        if durable:
+            _sync(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

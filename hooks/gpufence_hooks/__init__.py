@@ -5,6 +5,7 @@ from importlib import metadata
 from pathlib import Path
 
 HTCONDOR_WRAPPER = "gpufence-htcondor-wrapper"
+CRON_OPTION = "--startd-cron"
 SITE_WRAPPER_VARIABLE = "GPUFENCE_SITE_WRAPPER"
 
 

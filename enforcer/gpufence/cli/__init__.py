@@ -36,7 +36,10 @@ def _lease_options(command: F) -> F:
     wait = click.option(
         "--wait", type=float, default=0, metavar="SECONDS", help="Wait this long for leased GPUs."
     )
-    return gpus(share(wait(command)))
+    preempt = click.option(
+        "--preempt", is_flag=True, help="Evict the holders: SIGTERM, their grace, then SIGKILL."
+    )
+    return gpus(share(wait(preempt(command))))
 
 
 @click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"]})
@@ -84,6 +87,7 @@ def run(
     gpus: str,
     share: bool,
     wait: float,
+    preempt: bool,
     user: str | None,
     name: str | None,
     command: tuple[str, ...],
@@ -95,19 +99,21 @@ def run(
     from .. import runner
     from ..node.children import exit_like
 
-    exit_like(runner.run(command, gpus, user, name, share, wait))
+    exit_like(runner.run(command, gpus, user, name, share, wait, preempt))
 
 
 @gpufence.command(cls=Command)
 @click.option("--cgroup", required=True, metavar="PATH", help="As in /proc/PID/cgroup.")
 @click.option("--name", required=True, metavar="NAME", help="The lease's name.")
 @_lease_options
-def grant(cgroup: str, name: str, gpus: str, share: bool, wait: float) -> None:
+def grant(cgroup: str, name: str, gpus: str, share: bool, wait: float, preempt: bool) -> None:
     """Lease GPUs to an existing cgroup.
 
     Prints the CUDA_VISIBLE_DEVICES that is right inside the fence.
     """
-    reply = client.ask(protocol.Grant(name=name, gpus=gpus, share=share, wait=wait, cgroup=cgroup))
+    reply = client.ask(
+        protocol.Grant(name=name, gpus=gpus, share=share, wait=wait, preempt=preempt, cgroup=cgroup)
+    )
     if reply["not_fenced_because"]:
         warn(f"job {name} is not fenced: {reply['not_fenced_because']}")
     click.echo(f"CUDA_VISIBLE_DEVICES={reply['visible_devices']}")
@@ -123,8 +129,38 @@ def release(name: str) -> None:
     reply = client.ask(protocol.Release(name))
     if reply["not_killed_because"]:
         warn(f"the processes of job {name} are left running: {reply['not_killed_because']}")
-    if reply["reason"]:
-        fail(f"quarantined {', '.join(reply['quarantined']) or 'no GPU'}: {reply['reason']}", 1)
+    if reply["quarantined"]:
+        fail(f"quarantined {'; '.join(reply['quarantined'])}", 1)
+
+
+@gpufence.command(cls=Command)
+@click.argument("gpu")
+@click.option("--reason", required=True, metavar="TEXT", help="Shown wherever the GPU is refused.")
+def quarantine(gpu: str, reason: str) -> None:
+    """Give a GPU to no new job until `gpufence resume`, even after a reboot.
+
+    A job that has it keeps it.
+    """
+    reply = client.ask(protocol.QuarantineGpu(gpu, reason))
+    click.echo(f"{reply['gpu']} is quarantined.")
+    for lease in reply["kept_by"]:
+        click.echo(printable(f"It stays with {lease} until that ends."))
+    if reply["no_effect_because"]:
+        warn(f"jobs get it all the same while {reply['no_effect_because']}")
+
+
+@gpufence.command(cls=Command)
+@click.argument("gpu")
+def resume(gpu: str) -> None:
+    """Lift `gpufence quarantine`.
+
+    Exits 1 if a holder keeps the GPU in quarantine. It then returns when that holder is gone.
+    """
+    reply = client.ask(protocol.ResumeGpu(gpu))
+    if reply["stays_because"]:
+        fail(f"{reply['gpu']} stays quarantined: {reply['stays_because']}", 1)
+    outcome = "is back in use" if reply["was_quarantined"] else "was not quarantined"
+    click.echo(f"{reply['gpu']} {outcome}.")
 
 
 @gpufence.command(cls=Command)
@@ -172,7 +208,7 @@ def verify(pid: int, as_json: bool) -> None:
 @gpufence.command(cls=Command)
 def disarm() -> None:
     """Remove the guard until the daemon next starts. Signals no job."""
-    from ..disarm import disarm
+    from ..disarm import disarm, let_htcondor_have_all_gpus
 
     was_armed, renumbered = disarm()
     click.echo("The guard is removed." if was_armed else "No guard was armed.")
@@ -181,6 +217,10 @@ def disarm() -> None:
         click.echo("These jobs number their GPUs from 0, so a new process may pick the wrong one:")
     for lease in renumbered:
         click.echo(printable(f"  {lease}: {', '.join(map(str, lease.gpus))}"))
+    if let_htcondor_have_all_gpus():
+        click.echo(
+            "Some GPUs are offline in HTCondor. If they stay so, run: condor_reconfig -startd"
+        )
 
 
 @gpufence.command(cls=Command)

@@ -12,7 +12,13 @@ from ..protocol import Reply
 if TYPE_CHECKING:
     from ..verify import Report
 
-_STATE_STYLES = {"free": "green", "leased": "cyan", "clearing": "yellow", "quarantined": "red"}
+_STATE_STYLES = {
+    "free": "green",
+    "leased": "cyan",
+    "waiting": "yellow",
+    "clearing": "yellow",
+    "quarantined": "red",
+}
 _LONG = ("", "UUID", "Leases", "Lease", "Cgroups", "Why")
 _PIPE_WIDTH = 1000  # so that grep sees whole lines
 
@@ -48,22 +54,29 @@ def show_status(status: Reply) -> None:
             screen.print(
                 _cell(f"GPU {gpu['pci_address']} cannot be leased: {gpu['problem']}", "red")
             )
+        for quarantine in gpu["quarantines"]:
+            by = " by an admin" if quarantine["by_admin"] else ""
+            name = gpu["pci_address"] if gpu["index"] is None else gpu["index"]
+            screen.print(_cell(f"GPU {name} is quarantined{by}: {quarantine['reason']}", "red"))
 
     index_of = {gpu["uuid"] or gpu["pci_address"]: gpu["index"] for gpu in status["gpus"]}
     leases = table("Lease", "User", "GPUs", "State", "Cgroups")
-    for lease in status["leases"]:
+    for lease in status["leases"] + status["waiting"]:
         indices = ",".join(str(index_of.get(gpu, gpu)) for gpu in lease["gpus"])
-        state = _cell(
-            lease["state"] if lease["enforced"] else "watched", _STATE_STYLES[lease["state"]]
-        )
+        state = _cell(_lease_state(lease), _STATE_STYLES[lease["state"]])
         cgroups = _cell(" ".join(lease["cgroups"]))
         leases.add_row(_cell(lease["name"]), _cell(lease["user"]), _cell(indices), state, cgroups)
-    if status["leases"]:
+    if leases.rows:
         screen.print()
         screen.print(leases)
-    for lease in status["leases"]:
-        if lease["reason"]:
-            screen.print(_cell(f"Quarantine: {lease['reason']}", "red"))
+
+
+def _lease_state(lease: Reply) -> str:
+    if lease["state"] != "leased":
+        return str(lease["state"])
+    if lease["evicted_for"]:
+        return f"evicted for {lease['evicted_for']}"
+    return "leased" if lease["enforced"] else "watched"
 
 
 def show_report(report: "Report") -> None:

@@ -7,6 +7,7 @@ import logging
 import os
 import resource
 import signal
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from .. import paths, store
@@ -16,13 +17,20 @@ from ..errors import GpufenceError, NodeError, describe
 from ..fence import Fence
 from ..node.cgroups import Hierarchy
 from ..schedulers.htcondor import Htcondor
+from .adoption import Adoption
 from .denials import DenialLog
-from .events import is_set_within
+from .events import logging_errors
 from .exemptions import ExemptUsers
+from .handover import Handovers
+from .inspector import Inspector
+from .jobs import Jobs
 from .keeper import Keeper
-from .recovery import load_or_rebuild_ledger
+from .liaison import Liaison
+from .recovery import recover_ledger
 from .server import listening
 from .service import Service
+from .status import StatusReport
+from .teardown import Teardowns
 
 # Events drive the daemon. The timer is the net under them.
 TIMER_SECONDS = 5
@@ -65,27 +73,54 @@ async def _serve(config: Config) -> None:
     hierarchy = Hierarchy.find()
     fence = Fence(hierarchy)
     htcondor = Htcondor(hierarchy)
-    ledger = await load_or_rebuild_ledger(hierarchy, fence)
+    schedulers = {htcondor.name: htcondor}
+    keeper = Keeper(config, hierarchy, fence, await recover_ledger(hierarchy, fence))
     exempt_users = ExemptUsers(config.exempt_users, fence.rules().exemptions.uids)
-    keeper = Keeper(config, hierarchy, fence, ledger, {htcondor.name: htcondor})
-    keeper.start(await exempt_users.resolve())
+    inspector = Inspector(keeper)
+    teardowns = Teardowns(config, hierarchy, keeper, inspector, schedulers)
+    handovers = Handovers(hierarchy, keeper, schedulers, teardowns.longest_seconds)
+    adoption = Adoption(config, hierarchy, keeper, htcondor)
+    liaison = Liaison(config, keeper, htcondor)
+    jobs = Jobs(config, hierarchy, keeper, handovers, htcondor, adoption, liaison)
+    status = StatusReport(config, hierarchy, fence, keeper, exempt_users, inspector, liaison)
+    service = Service(
+        config, hierarchy, keeper, handovers, teardowns, inspector, jobs, liaison, status
+    )
+
+    keeper.exempt_uids = await exempt_users.resolve()
+    await adoption.start(node_was_open=not fence.armed or paths.UNFENCED.exists())
+    keeper.start()
+    if keeper.enforcing:
+        paths.UNFENCED.unlink(missing_ok=True)
     denials = DenialLog(fence)
     paths.FAILURE.unlink(missing_ok=True)
+
+    async def tick() -> None:
+        keeper.exempt_uids = await exempt_users.resolve()
+        keeper.reconcile()
+        denials.report_new()
 
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    service = Service(config, hierarchy, fence, keeper, htcondor, exempt_users)
-    async with listening(service.handle):
-        ancestors = "a BTF walk" if fence.walks_ancestors else "the kernel's helper"
-        log.info(
-            "armed on %s in %s mode; ancestors from %s", hierarchy.root, config.mode, ancestors
-        )
-        for warning in service.warnings():
-            log.warning("%s", warning)
-        while not await is_set_within(stop, TIMER_SECONDS):
-            keeper.exempt_uids = await exempt_users.resolve()
-            keeper.reconcile()
-            denials.report_new()
+    async with contextlib.aclosing(inspector):
+        await inspector.start()
+        async with listening(service.handle):
+            ancestors = "a BTF walk" if fence.walks_ancestors else "the kernel's helper"
+            log.info(
+                "armed on %s in %s mode; ancestors from %s", hierarchy.root, config.mode, ancestors
+            )
+            for warning in status.warnings():
+                log.warning("%s", warning)
+            # Each by itself, so that a slow scan or scheduler stops no other.
+            work = (*map(_repeat, (tick, inspector.tick, adoption.tick)), stop.wait())
+            await next(asyncio.as_completed(work))  # a timer ends only with a bug
     log.info("stopped; the guard stays as it is")
+
+
+async def _repeat(work: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await asyncio.sleep(TIMER_SECONDS)
+        with logging_errors():
+            await work()

@@ -2,17 +2,22 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from ..errors import GpufenceError, describe
 from ..model import ProcessId
 from ..node import linux, processes
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+_background: set["asyncio.Task[None]"] = set()
 
 
 async def is_set_within(event: asyncio.Event, seconds: float) -> bool:
@@ -32,6 +37,40 @@ async def exit_of(process: ProcessId) -> None:
     finally:
         loop.remove_reader(pidfd)
         os.close(pidfd)
+
+
+async def first_exit_of(watched: Iterable[ProcessId]) -> None:
+    """With nobody to watch, it waits for ever."""
+    exits: list[asyncio.Future[None]] = [asyncio.ensure_future(exit_of(each)) for each in watched]
+    try:
+        await asyncio.wait(exits or [asyncio.Future()], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for each in exits:
+            each.cancel()
+
+
+def in_background(work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    """Keeps the task alive, and its failure from passing unseen."""
+    task = asyncio.create_task(work)
+    _background.add(task)
+    task.add_done_callback(_finish)
+    return task
+
+
+def _finish(task: "asyncio.Task[None]") -> None:
+    _background.discard(task)
+    if not task.cancelled():
+        with logging_errors():
+            task.result()
+
+
+@contextlib.contextmanager
+def logging_errors() -> Iterator[None]:
+    """For work that the timer repeats."""
+    try:
+        yield
+    except (GpufenceError, OSError) as error:
+        log.error("%s", describe(error))
 
 
 class DirectoryWatch:

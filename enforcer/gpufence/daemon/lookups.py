@@ -11,11 +11,13 @@ _DRIVER_SECONDS = 20
 DIRECTORY_SECONDS = 2
 
 _inventory = SlowCall(inventory.read_gpus)
+last_seen_gpus: list[Gpu] = []  # for those who must not wait for the driver
 
 
 async def gpus() -> list[Gpu]:
     try:
-        return await _inventory.result(_DRIVER_SECONDS)
+        last_seen_gpus[:] = found = await _inventory.result(_DRIVER_SECONDS)
+        return found
     except asyncio.TimeoutError:
         raise NodeError(f"/proc/driver/nvidia gave no answer in {_DRIVER_SECONDS} s") from None
 

@@ -8,12 +8,19 @@ from ..ledger import Ledger
 from ..model import Lease
 from ..node.cgroups import Hierarchy
 from . import lookups
-from .keeper import RUN_CGROUP_PREFIX
 
 log = logging.getLogger(__name__)
 
 
-async def load_or_rebuild_ledger(hierarchy: Hierarchy, fence: Fence) -> Ledger:
+async def recover_ledger(hierarchy: Hierarchy, fence: Fence) -> Ledger:
+    by_admins = store.load_admin_quarantines()
+    ledger = await _load_or_rebuild(hierarchy, fence)
+    for quarantine in by_admins:
+        ledger.quarantine(quarantine)
+    return ledger
+
+
+async def _load_or_rebuild(hierarchy: Hierarchy, fence: Fence) -> Ledger:
     try:
         if (ledger := store.load_ledger(to_act_on=True)) is not None:
             _drop_what_the_kernel_denies(ledger, fence)
@@ -29,11 +36,10 @@ async def load_or_rebuild_ledger(hierarchy: Hierarchy, fence: Fence) -> Ledger:
     leases = []
     for cgroup in hierarchy.descendants("/", MAX_LEASE_DEPTH):
         if cgroup.id in marked:
-            is_ours = cgroup.path.rpartition("/")[2].startswith(RUN_CGROUP_PREFIX)
             uid = hierarchy.owner(cgroup.path)
             lease = Lease(
                 name=f"recovered-{cgroup.id}",
-                origin="run" if is_ours else "recovered",
+                origin="recovered",
                 uid=uid,
                 user=await lookups.user_name(uid),
                 gpus=tuple(

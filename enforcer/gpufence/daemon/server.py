@@ -30,14 +30,12 @@ log = logging.getLogger(__name__)
 class Peer:
     uid: int
     process: ProcessId | None  # None if it has exited, or lives outside our pid namespace
+    send: Callable[[bytes], None]  # ahead of the reply
 
     def require_process(self) -> ProcessId:
         if self.process is None:
             raise RefusedError("the caller has exited, or is outside the daemon's pid namespace")
         return self.process
-
-    def is_alive(self) -> bool:
-        return self.process is None or processes.is_alive(self.process)
 
 
 Handler = Callable[[protocol.Request, Peer], Awaitable[protocol.Reply]]
@@ -68,13 +66,26 @@ class _Connections:
         # Cancelled at shutdown: the client sees a hang-up, and the wrapper asks the next daemon.
         ordinary_ends = (ConnectionError, asyncio.TimeoutError, asyncio.CancelledError)
         with contextlib.suppress(*ordinary_ends), contextlib.closing(writer):
-            peer = _identify(writer.get_extra_info("socket"))
+            peer = _identify(writer)
             self._open[peer.uid] += 1
             try:
-                writer.write(await self._answer(reader, peer))
+                writer.write(await self._answer_with_heartbeat(reader, writer, peer))
                 await asyncio.wait_for(writer.drain(), IO_SECONDS)
             finally:
                 self._open -= Counter([peer.uid])
+
+    async def _answer_with_heartbeat(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: Peer
+    ) -> bytes:
+        """A request is dropped once its caller has hung up or stopped reading."""
+        answer = asyncio.ensure_future(self._answer(reader, peer))
+        try:
+            while not (await asyncio.wait([answer], timeout=protocol.HEARTBEAT_SECONDS))[0]:
+                writer.write(protocol.HEARTBEAT)
+                await asyncio.wait_for(writer.drain(), IO_SECONDS)
+            return answer.result()
+        finally:
+            answer.cancel()
 
     async def _answer(self, reader: asyncio.StreamReader, peer: Peer) -> bytes:
         request = None
@@ -101,13 +112,13 @@ async def _read_line(reader: asyncio.StreamReader) -> bytes:
         raise protocol.too_long() from None
 
 
-def _identify(connection: socket.socket) -> Peer:
+def _identify(writer: asyncio.StreamWriter) -> Peer:
+    connection = writer.get_extra_info("socket")
     raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, _ = _CREDENTIALS.unpack(raw)
     process = processes.identify(pid)
-    return Peer(
-        uid, process if process and _made_the_connection(process, uid, connection) else None
-    )
+    is_caller = process and _made_the_connection(process, uid, connection)
+    return Peer(uid, process if is_caller else None, writer.write)
 
 
 def _made_the_connection(process: ProcessId, uid: int, connection: socket.socket) -> bool:

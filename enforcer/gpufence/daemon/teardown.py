@@ -1,66 +1,144 @@
-"""Ends the processes of a lease whose grants are gone. An open descriptor survives revoking."""
+"""Clears each ended lease: kill, wait, scan. Revoking is not enough: a descriptor survives it."""
 
 import asyncio
+import contextlib
 import logging
+from collections.abc import Mapping
 
-from ..model import Cgroup, Lease, ProcessId
+from ..config import Config
+from ..errors import GpufenceError, describe
+from ..ledger import rights
+from ..model import Cgroup, Holder, Lease, ProcessId, Quarantine, State
 from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..node.members import find_daemon, kill_all, members
 from ..schedulers import Scheduler
-from .events import exit_of
+from .events import exit_of, in_background, logging_errors
+from .inspector import SCAN_SECONDS, Inspector
+from .keeper import Keeper
+
+# With kill_seconds = 0, a process that dies at once must not pass for unkillable.
+_LEAST_KILL_SECONDS = 0.2
+_RETRY_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
 
-def kill(hierarchy: Hierarchy, lease: Lease, scheduler: Scheduler | None) -> list[ProcessId]:
-    """Call it once for a lease: later, its cgroups can be the next job's. Returns who must die."""
-    doomed = []
-    for cgroup in lease.cgroups:
-        present = members(hierarchy, cgroup)
-        if daemon := find_daemon(present):
-            log.error("not killing %s: its cgroup %s now holds %s", lease, cgroup.path, daemon)
-            doomed += present  # they may hold its GPUs, so it stays out of use
-            continue
-        own = _without_later_jobs(present, lease, scheduler)
-        if own == present:
-            kill_all(hierarchy, cgroup)
-            own = _without_later_jobs(members(hierarchy, cgroup), lease, scheduler)
+class Teardowns:
+    """Each runs by itself, so a slow one holds up no other."""
+
+    def __init__(
+        self,
+        config: Config,
+        hierarchy: Hierarchy,
+        keeper: Keeper,
+        inspector: Inspector,
+        schedulers: Mapping[str, Scheduler],
+    ) -> None:
+        self._hierarchy = hierarchy
+        self._keeper = keeper
+        self._ledger = keeper.ledger
+        self._inspector = inspector
+        self._schedulers = schedulers
+        self._kill_seconds = max(config.kill_seconds, _LEAST_KILL_SECONDS)
+        self.longest_seconds = self._kill_seconds + 2 * SCAN_SECONDS  # it may queue behind a scan
+        self._outcomes: dict[str, asyncio.Future[list[Quarantine]]] = {}
+        keeper.after_each_commit(self._start_those_due)
+
+    async def release(self, lease: Lease) -> list[Quarantine]:
+        """Returns after teardown, with the quarantines that holders put its GPUs in."""
+        self._keeper.end(lease, "released")
+        self._keeper.reconcile()
+        self._start_those_due()
+        return await asyncio.shield(self._outcomes[lease.name])
+
+    def _start_those_due(self) -> None:
+        for lease in self._ledger:
+            if lease.state is State.CLEARING and lease.name not in self._outcomes:
+                self._outcomes[lease.name] = asyncio.get_running_loop().create_future()
+                in_background(self._tear_down(lease))
+
+    async def _tear_down(self, lease: Lease) -> None:
+        try:
+            holders = await self._kill_and_scan(lease)
+        except (GpufenceError, OSError) as error:
+            reason = f"the teardown of {lease} failed: {describe(error)}"
+            log.error("%s", reason)
+            self._ledger.doubt(lease.gpus, reason)
+            self._announce(lease)
+            await asyncio.sleep(_RETRY_SECONDS)
         else:
-            for process in own:
-                processes.kill(process)
-        doomed += own
-    return doomed
+            self._ledger.clear(lease.name, holders, self._keeper.is_exempt)
+            log.info("tore down %s", lease)
+            self._announce(lease)
+        del self._outcomes[lease.name]
+        self._start_those_due()
 
+    def _announce(self, lease: Lease) -> None:
+        self._keeper.reconcile()
+        found = (each for gpu in lease.gpus for each in self._ledger.quarantines_of(gpu))
+        self._outcomes[lease.name].set_result([each for each in found if not each.by_admin])
 
-async def until_gone(hierarchy: Hierarchy, lease: Lease) -> None:
-    for process in lease.killed or ():
-        await exit_of(process)
-    pause = 0.001
-    while any(_has_unlisted_tasks(hierarchy, cgroup) for cgroup in lease.cgroups):
-        await asyncio.sleep(pause)
-        pause = min(2 * pause, 1)
+    async def _kill_and_scan(self, lease: Lease) -> list[Holder]:
+        """Returns the holders at the end, the job's and everyone else's."""
+        if lease.killed is None:
+            doomed = self._kill(lease) if self._keeper.kills(lease) else []
+            lease = self._ledger.record_kill(lease.name, doomed)
+            if doomed:
+                with logging_errors():
+                    self._keeper.commit()
 
+        now = asyncio.get_running_loop().time
+        deadline = now() + self._kill_seconds
+        dying = set(lease.killed or ())
+        while True:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._until_gone(lease, dying), deadline - now())
+            holders = await self._inspector.inspect() if lease.gpus else []
+            own = (each for gpu in lease.gpus for each in rights.remaining(lease, gpu, holders))
+            dying = {holder.process for holder in own if holder.dying}
+            if not dying or now() >= deadline:
+                return holders
 
-def name_holders(lease: Lease) -> str:
-    alive = [process for process in lease.killed or () if processes.is_alive(process)]
-    if not alive:
-        return f"a process of {lease} is stuck in its exit"
-    more = f" and {len(alive) - 1} more" if len(alive) > 1 else ""
-    return f"{processes.describe(alive[0])}{more} of {lease} will not die"
+    def _kill(self, lease: Lease) -> list[ProcessId]:
+        """Call it once for a lease: later, its cgroups can be the next job's."""
+        doomed = []
+        for cgroup in lease.cgroups:
+            if lease.origin == "run" and not self._hierarchy.is_populated(cgroup):
+                self._hierarchy.remove(cgroup)  # or a command that is slow to start would join it
+            present = members(self._hierarchy, cgroup)
+            if daemon := find_daemon(present):
+                log.error("not killing %s: its cgroup %s now holds %s", lease, cgroup.path, daemon)
+                continue
+            own = self._without_later_jobs(present, lease)
+            if own == present:
+                kill_all(self._hierarchy, cgroup)
+                own = self._without_later_jobs(members(self._hierarchy, cgroup), lease)
+            else:
+                for process in own:
+                    processes.kill(process)
+            doomed += own
+        return [process for process in doomed if process not in lease.leftovers]
 
+    def _without_later_jobs(self, present: list[ProcessId], lease: Lease) -> list[ProcessId]:
+        """HTCondor puts the next job into a cgroup that it could not remove."""
+        scheduler = self._schedulers.get(lease.origin)
+        if scheduler is None:
+            return present
+        later = {scheduler.owner_of(process) for process in present} - {lease.owner}
+        arrivals = [owner.started for owner in later if owner is not None]
+        return [process for process in present if not arrivals or process.started < min(arrivals)]
 
-def _without_later_jobs(
-    present: list[ProcessId], lease: Lease, scheduler: Scheduler | None
-) -> list[ProcessId]:
-    """HTCondor puts the next job into a cgroup that it could not remove."""
-    if scheduler is None:
-        return present
-    later = {scheduler.owner_of(process) for process in present} - {lease.owner}
-    arrivals = [owner.started for owner in later if owner is not None]
-    return [process for process in present if not arrivals or process.started < min(arrivals)]
+    async def _until_gone(self, lease: Lease, dying: set[ProcessId]) -> None:
+        for process in dying:
+            await exit_of(process)
+        if any(map(processes.is_alive, lease.leftovers)):
+            return
+        pause = 0.001
+        while any(map(self._has_unlisted_tasks, lease.cgroups)):
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.1)
 
-
-def _has_unlisted_tasks(hierarchy: Hierarchy, cgroup: Cgroup) -> bool:
-    """An exiting task can leave cgroup.procs before the driver has closed its descriptors."""
-    return hierarchy.is_populated(cgroup) and not hierarchy.pids(cgroup)
+    def _has_unlisted_tasks(self, cgroup: Cgroup) -> bool:
+        """An exiting task can leave cgroup.procs before the driver has closed its descriptors."""
+        return self._hierarchy.is_populated(cgroup) and not self._hierarchy.pids(cgroup)

@@ -58,3 +58,14 @@ def set_parent_death_signal(number: int) -> None:
 def effective_access(path: str, mode: int) -> None:
     """access(2) with the ids that open(2) would use."""
     _checked(lib.effective_access(os.fsencode(path), mode), path)
+
+
+def character_device(directory: int, name: bytes) -> tuple[int, int] | None:
+    """Major and minor. Unlike stat(2), it does not wait for the server of a dead mount."""
+    number = _checked(lib.cached_character_device(directory, name), name)
+    return divmod(number, 1 << 32) if number else None
+
+
+def share_descriptors(thread: int, other: int) -> bool:
+    """False also where the kernel cannot say."""
+    return bool(lib.compare_descriptor_tables(thread, other) == 0)

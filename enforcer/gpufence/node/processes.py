@@ -3,7 +3,9 @@
 import contextlib
 import os
 import pwd
+import re
 import signal
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +15,8 @@ import psutil
 from ..errors import printable
 from ..model import ProcessId
 
-_PARENT, _THREADS, _STARTED = 1, 17, 19  # in /proc/PID/stat, counted from the state
+_PARENT, _FLAGS, _THREADS, _STARTED = 1, 6, 17, 19  # in /proc/PID/stat, counted from the state
+_PF_EXITING = 0x4
 
 
 class Credentials(NamedTuple):
@@ -35,6 +38,45 @@ def is_alive(process: ProcessId) -> bool:
     return identify(process.pid) == process
 
 
+def is_exiting(thread: int) -> bool:
+    """Between the start of its exit and the end, by when it has closed its files."""
+    fields = _stat(thread)
+    return bool(fields) and fields[0] not in "ZX" and bool(int(fields[_FLAGS]) & _PF_EXITING)
+
+
+def threads(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+
+
+def is_dying(process: ProcessId) -> bool:
+    """It will never run its own code again."""
+    return all(map(_is_doomed, threads(process.pid))) or not is_alive(process)
+
+
+def _is_doomed(thread: int) -> bool:
+    try:
+        status = Path(f"/proc/{thread}/status").read_bytes()
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+    pending = re.findall(rb"^S(?:ig|hd)Pnd:\s*(\w+)", status, re.M)
+    if any(int(mask, 16) >> (signal.SIGKILL - 1) & 1 for mask in pending):
+        return True
+    fields = _stat(thread)
+    return not fields or bool(int(fields[_FLAGS]) & _PF_EXITING)
+
+
+def ticks_now() -> int:
+    """On the clock of ProcessId.started."""
+    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
+
+
+def everyone() -> Iterator[ProcessId]:
+    return filter(None, map(identify, psutil.pids()))
+
+
 def ancestors(process: ProcessId) -> Iterator[ProcessId]:
     """From its parent upwards."""
     while (fields := _stat(process.pid)) and int(fields[_STARTED]) == process.started:
@@ -46,18 +88,22 @@ def ancestors(process: ProcessId) -> Iterator[ProcessId]:
         process = parent
 
 
-def root_program(process: ProcessId) -> Path | None:
-    """Its executable, if its real uid is 0. Unlike its name, a user can forge neither."""
+def program(process: ProcessId) -> Path | None:
     try:
-        handle = psutil.Process(process.pid)
-        if handle.uids().real != 0:
-            return None
         # Not psutil's exe(), which falls back on the command line.
         executable = os.readlink(f"/proc/{process.pid}/exe")
-    except (psutil.Error, FileNotFoundError, ProcessLookupError, PermissionError):
+    except OSError:
         return None
     # An upgrade replaces the file under a running daemon.
     return Path(executable.removesuffix(" (deleted)")) if is_alive(process) else None
+
+
+def root_program(process: ProcessId) -> Path | None:
+    """Its executable, if its real uid is 0. Unlike its name, a user can forge neither."""
+    try:
+        return program(process) if psutil.Process(process.pid).uids().real == 0 else None
+    except psutil.Error:
+        return None
 
 
 def children(process: ProcessId) -> list[ProcessId]:
@@ -93,9 +139,13 @@ def pid_in_own_namespace(process: ProcessId) -> int:
     return int(_status(process).get("NSpid", str(process.pid)).split()[-1])
 
 
+def command_name(process: ProcessId) -> str:
+    return printable(_read(process, "comm").strip())
+
+
 def describe(process: ProcessId) -> str:
     try:
-        return f"pid {process.pid} ({printable(_read(process, 'comm').strip())})"
+        return f"pid {process.pid} ({command_name(process)})"
     except ProcessLookupError:
         return f"pid {process.pid}"
 
@@ -122,10 +172,10 @@ def open_pidfd(process: ProcessId) -> int | None:
     return None
 
 
-def kill(process: ProcessId) -> None:
+def kill(process: ProcessId, number: int = signal.SIGKILL) -> None:
     if (fd := open_pidfd(process)) is not None:
         with contextlib.suppress(ProcessLookupError), open(fd, "rb", buffering=0):
-            signal.pidfd_send_signal(fd, signal.SIGKILL)
+            signal.pidfd_send_signal(fd, number)
 
 
 def _stat(pid: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""Gives a simulated node its own /dev, /proc, /run, /etc, cgroup2 and bpffs.
+"""Gives a simulated node its own /dev, /proc, /run, /etc, stored state, cgroup2 and bpffs.
 
 Nothing here writes to the host: a directory that needs a new entry is covered first.
 """
@@ -37,6 +37,7 @@ def replace_all() -> None:
     linux.mount("bpf", paths.PINS.parent, "bpf", options="mode=700")
     cover(Path("/run"))
     _overlay_etc()
+    _cover_state()
     _replace_dev()
 
 
@@ -60,6 +61,30 @@ def _overlay_etc() -> None:
     linux.mount("overlay", Path("/etc"), "overlay", options=options)
     paths.CONFIG.parent.mkdir(exist_ok=True)
     cover(paths.CONFIG.parent)  # the host's configuration is not the node's
+
+
+def _cover_state() -> None:
+    if not paths.STATE.is_dir():
+        _make_room_in(paths.STATE.parent)
+        paths.STATE.mkdir()
+    cover(paths.STATE, "700")
+
+
+def _make_room_in(directory: Path) -> None:
+    """Covers it, and brings each entry back. An overlay would hide the mounts below it."""
+    original = os.open(directory, os.O_PATH)
+    cover(directory)
+    for entry in Path(f"/proc/self/fd/{original}").iterdir():
+        copy = directory / entry.name
+        if entry.is_symlink():
+            copy.symlink_to(entry.readlink())
+            continue
+        if entry.is_dir():
+            copy.mkdir()
+        else:
+            copy.touch()
+        linux.mount(str(entry), copy, flags=linux.MS_BIND | linux.MS_REC)
+    os.close(original)
 
 
 def _replace_dev() -> None:

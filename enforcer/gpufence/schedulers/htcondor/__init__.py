@@ -1,14 +1,18 @@
 """The HTCondor adapter. It believes the process tree and the startd, never the job."""
 
+import logging
+from collections import defaultdict
 from collections.abc import Sequence
 
-from ...errors import RefusedError
-from ...model import Gpu, ProcessId
+from ...errors import RefusedError, SchedulerError
+from ...model import Gpu, Lease, ProcessId
 from ...node import processes
 from ...node.cgroups import Hierarchy
-from .. import Assignment, Job
+from .. import Assignment, Job, Standing, Verdict
 from . import ads, starters
 from .startd import Startd
+
+log = logging.getLogger(__name__)
 
 
 class Htcondor:
@@ -16,7 +20,7 @@ class Htcondor:
 
     def __init__(self, hierarchy: Hierarchy) -> None:
         self._hierarchy = hierarchy
-        self._startd: Startd | None = None
+        self._startds: dict[ProcessId, Startd] = {}
 
     def owner_of(self, process: ProcessId) -> ProcessId | None:
         return starters.starter_above(process)
@@ -29,20 +33,90 @@ class Htcondor:
         path = starters.job_cgroup(processes.cgroup_path(process), slot, self._hierarchy.owner)
         return Job(starter, slot, self._hierarchy.look_up(path))
 
-    async def assignment(self, job: Job, gpus: Sequence[Gpu]) -> Assignment:
-        parent = next(processes.ancestors(job.owner), None)
-        if parent is None:
-            raise RefusedError(f"the starter of {job.slot} has exited")
-        if self._startd is None or self._startd.process != parent:
-            self._startd = Startd(parent)
-        slots = await self._startd.slot_ads(job.slot)
+    def running_jobs(self) -> list[Job]:
+        jobs = []
+        for process in starters.job_processes():
+            try:
+                jobs.append(self.job_of(process))
+            except (RefusedError, OSError) as error:
+                log.info("not adopting %s: %s", processes.describe(process), error)
+        return list(dict.fromkeys(jobs))
 
-        # Slot names are reused while an evicted job's starter still lives.
-        ad = ads.find_slot(slots, job.slot)
-        if "starterpid" in ad:
-            is_current = ad["starterpid"] == processes.pid_in_own_namespace(job.owner)
-        else:
-            is_current = not starters.has_successor(job.owner, parent, job.slot)
-        if not is_current:
+    def startd_of(self, child: ProcessId) -> Startd | None:
+        parent = next(processes.ancestors(child), None)
+        if parent is None or not starters.is_startd(parent):
+            return None
+        if parent not in self._startds:
+            self._startds = {each.process: each for each in (*self._living(), Startd(parent))}
+        return self._startds[parent]
+
+    async def assignment(self, job: Job, gpus: Sequence[Gpu]) -> Assignment:
+        startd = self.startd_of(job.owner)
+        if startd is None:
+            raise RefusedError(f"the starter of {job.slot} has exited")
+        slots = await startd.slot_ads(job.slot)
+        if ads.find_slot(slots, job.slot) is None:
+            raise RefusedError(f"the startd lists no slot named {job.slot}")
+        ad = _own_ad(job.owner, job.slot, startd, slots)
+        if ad is None:
             raise RefusedError(f"{job.slot} has passed to another job")
-        return ads.assignment(ad, slots, gpus)
+        # A job that was matched before a GPU went offline counts on it.
+        withheld = [name for name, at in startd.offline_since.items() if at < job.owner.started]
+        return ads.assignment(ad, slots, gpus, withheld)
+
+    async def standings(
+        self, leases: Sequence[Lease], gpus: Sequence[Gpu]
+    ) -> dict[ProcessId, Standing]:
+        jobs: defaultdict[Startd | None, dict[ProcessId, str]] = defaultdict(dict)
+        for lease in leases:
+            if lease.owner and lease.slot:
+                jobs[self.startd_of(lease.owner)][lease.owner] = lease.slot
+        # A starter that outlived its startd is unknown to the next one, once there is a next one.
+        orphans = jobs.pop(None, {})
+        found = dict.fromkeys(orphans, Standing(Verdict.IS_UNKNOWN)) if self._living() else {}
+        for startd, slot_of in jobs.items():
+            assert startd
+            slots = await startd.slot_ads(*slot_of.values())
+            if not slots:
+                raise SchedulerError("the startd lists no slots")
+            for starter, slot in slot_of.items():
+                ad = _own_ad(starter, slot, startd, slots)
+                found[starter] = (
+                    ads.standing(ad, slots, gpus) if ad else Standing(Verdict.IS_UNKNOWN)
+                )
+        return found
+
+    async def vacate(self, lease: Lease) -> None:
+        startd, ad = await self._ask_about(lease.owner)
+        if startd is None or ad is None:
+            raise SchedulerError(f"the startd does not know {lease}")
+        await startd.vacate(ad["name"])
+
+    async def gpu_user(self, starter: ProcessId) -> str | None:
+        """Whose job a starter runs, as ads name them, if its slot is claimed and has GPUs."""
+        _, ad = await self._ask_about(starter)
+        is_gpu_job = ad and ad.get("state") == "Claimed" and ads.has_gpus(ad)
+        return str(ad.get("remoteowner")) if ad and is_gpu_job else None
+
+    async def _ask_about(self, starter: ProcessId | None) -> tuple[Startd | None, ads.Ad | None]:
+        startd = self.startd_of(starter) if starter else None
+        if starter is None or startd is None:
+            return None, None
+        slot = starters.slot_name(processes.command_line(starter))
+        return startd, _own_ad(starter, slot, startd, await startd.slot_ads(slot))
+
+    def _living(self) -> list[Startd]:
+        return [each for each in self._startds.values() if processes.is_alive(each.process)]
+
+
+def _own_ad(
+    starter: ProcessId, slot: str, startd: Startd, slots: Sequence[ads.Ad]
+) -> ads.Ad | None:
+    """Slot names are reused while an evicted job's starter still lives."""
+    ad = ads.find_slot(slots, slot)
+    try:
+        if ad and "starterpid" in ad:
+            return ad if ad["starterpid"] == processes.pid_in_own_namespace(starter) else None
+    except ProcessLookupError:
+        return None
+    return None if starters.has_successor(starter, startd.process, slot) else ad

@@ -1,38 +1,85 @@
 """From slot ads to GPUs. An ad carries no minor, and names a GPU in one of several ways."""
 
+import contextlib
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import ChainMap, Counter
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ... import gpulist
 from ...errors import RefusedError, SchedulerError
 from ...model import Gpu
-from .. import Assignment
+from .. import Assignment, Standing, Verdict
 
 Ad = Mapping[str, Any]  # attribute names in lower case
 
 
-def find_slot(slots: Sequence[Ad], name: str) -> Ad:
+def find_slot(slots: Sequence[Ad], name: str) -> Ad | None:
     found = [ad for ad in slots if str(ad.get("name")).partition("@")[0] == name]
-    if len(found) != 1:
+    if len(found) > 1:
         raise SchedulerError(f"the startd lists {len(found)} slots named {name}")
-    return found[0]
+    return found[0] if found else None
 
 
-def assignment(ad: Ad, slots: Sequence[Ad], gpus: Sequence[Gpu]) -> Assignment:
-    slot = ad["name"]
+def assignment(
+    ad: Ad, slots: Sequence[Ad], gpus: Sequence[Gpu], withheld: Collection[str] = ()
+) -> Assignment:
+    """For a job that is about to start. A static slot goes on listing the ids that are offline."""
     if ad.get("partitionableslot"):
-        raise RefusedError(f"{slot} is partitionable: it lists every GPU and runs no job itself")
+        raise RefusedError(
+            f"{ad['name']} is partitionable: it lists every GPU and runs no job itself"
+        )
     if ad.get("state") != "Claimed":
-        raise RefusedError(f"{slot} is {ad.get('state')}, not Claimed: its job is being evicted")
+        raise RefusedError(
+            f"{ad['name']} is {ad.get('state')}, not Claimed: its job is being evicted"
+        )
+    return _assigned(ad, slots, gpus, withheld)
+
+
+def standing(ad: Ad, slots: Sequence[Ad], gpus: Sequence[Gpu]) -> Standing:
+    if ad.get("state") == "Claimed":
+        # The startd gives a backfill job's GPUs away first, and evicts it at its next poll.
+        verdict = Verdict.YIELDS if ad.get("backfillslot") else Verdict.RUNS
+    elif ad.get("state") == "Preempting":
+        verdict = Verdict.IS_KILLED if ad.get("activity") == "Killing" else Verdict.VACATES
+    else:
+        return Standing(Verdict.IS_UNKNOWN)
+    try:
+        return Standing(verdict, _assigned(ad, slots, gpus))
+    except RefusedError:
+        return Standing(verdict)
+
+
+def has_gpus(ad: Ad) -> bool:
+    return bool(ad.get("gpus") or _ids(ad.get("assignedgpus")))
+
+
+def gpus_by_id(slots: Sequence[Ad], gpus: Sequence[Gpu]) -> dict[str, Gpu | None]:
+    """Every id that the startd hands out. None for one that cannot be leased."""
+    everything = ChainMap(*map(dict, slots))  # only some of the slots describe a given GPU
+    found: dict[str, Gpu | None] = {i: None for ad in slots for i in _ids(ad.get("assignedgpus"))}
+    for gpu_id in found:
+        with contextlib.suppress(RefusedError):
+            found[gpu_id] = _resolve(gpu_id, everything, gpus)
+    return found
+
+
+def offline_ids(slots: Sequence[Ad]) -> set[str]:
+    return {gpu_id for ad in slots for gpu_id in _ids(ad.get("offlinegpus"))}
+
+
+def _assigned(
+    ad: Ad, slots: Sequence[Ad], gpus: Sequence[Gpu], withheld: Collection[str] = ()
+) -> Assignment:
+    slot = ad["name"]
     ids = _ids(ad.get("assignedgpus"))
     if not ids and ad.get("gpus"):
         raise RefusedError(
             f"{slot} has GPUs = {ad['gpus']} but no AssignedGPUs, so nothing says which; "
             "use feature : GPUs, or list ids in MACHINE_RESOURCE_GPUs"
         )
-    chosen = {gpu_id: _resolve(gpu_id, ad, gpus) for gpu_id in ids}
+    absent = offline_ids([ad]).intersection(withheld)
+    chosen = {gpu_id: _resolve(gpu_id, ad, gpus) for gpu_id in ids if gpu_id not in absent}
     repeated = _repeated_ids(ad, slots)
     return Assignment(
         str(ad.get("jobid") or slot),

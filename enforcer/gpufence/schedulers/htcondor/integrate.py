@@ -9,8 +9,9 @@ from pathlib import Path
 
 import gpufence_hooks
 
+from ... import paths
 from ...errors import GpufenceError
-from . import tools
+from . import advert, offline, tools
 
 _WRAPPER = "USER_JOB_WRAPPER"
 # The wrapper takes no arguments and must chain while the daemon is down, so the site's wrapper
@@ -18,6 +19,9 @@ _WRAPPER = "USER_JOB_WRAPPER"
 # that the starter sets for a resource, and nobody else has a use for those of Disk.
 _CHAIN_NAME = "ENVIRONMENT_FOR_AssignedDisk"
 _CHAIN_VALUE = "ENVIRONMENT_VALUE_FOR_UnAssignedDisk"
+# Each of these wins over the plain START.
+_START_OVERRIDE = re.compile(r"(STARTD\.)?(SLOT(_TYPE_)?\d+[._])?START")
+_OFFLINE = "OFFLINE_MACHINE_RESOURCE_GPUs"
 
 
 def integrate() -> tuple[str, list[str]]:
@@ -33,7 +37,8 @@ def integrate() -> tuple[str, list[str]]:
     tool = tools.find("condor_config_val")
     if tool is None:
         warnings.append(
-            f"condor_config_val is not on PATH, so an existing {_WRAPPER} is not chained"
+            f"condor_config_val is not on PATH, so an existing {_WRAPPER} is not chained, "
+            "and a slot type's own START gets no clause"
         )
     site = {}
     for name, value, file in asyncio.run(_site_settings(tool)) if tool else ():
@@ -48,7 +53,21 @@ def integrate() -> tuple[str, list[str]]:
 
 def configuration(wrapper: Path, site: Mapping[str, str]) -> str:
     """`site` has the present settings, by names in upper case."""
-    lines = [f"# gpufence: keep these lines after any other that sets {_WRAPPER}."]
+    heading = (
+        f"# gpufence: keep these lines after any that set {_WRAPPER}, START,\n"
+        f"# STARTD_CRON_JOBLIST or {_OFFLINE}."
+    )
+    sections = (
+        _wrapper_lines(wrapper, site),
+        _cron_lines(wrapper),
+        _start_lines(site),
+        _offline_lines(),
+    )
+    return f"{heading}\n" + "\n".join("\n".join(lines) + "\n" for lines in sections)
+
+
+def _wrapper_lines(wrapper: Path, site: Mapping[str, str]) -> list[str]:
+    lines = []
     # STARTER.USER_JOB_WRAPPER and its like would win over the plain name.
     prefixes = {name.removesuffix(_WRAPPER) for name in site if name.endswith(f".{_WRAPPER}")}
     chained_above = False
@@ -63,12 +82,41 @@ def configuration(wrapper: Path, site: Mapping[str, str]) -> str:
             lines.append(f"{prefix}{_CHAIN_NAME} = {gpufence_hooks.SITE_WRAPPER_VARIABLE}")
             lines.append(f"{prefix}{_CHAIN_VALUE} = {theirs}".rstrip())
             chained_above = True
-    return "\n".join(lines) + "\n"
+    return lines
+
+
+def _cron_lines(wrapper: Path) -> list[str]:
+    return [
+        "# Publishes the node's health: condor_status -af Machine GpufenceReady GpufenceProblem",
+        "STARTD_CRON_JOBLIST = $(STARTD_CRON_JOBLIST) GPUFENCE",
+        f"STARTD_CRON_GPUFENCE_EXECUTABLE = {wrapper}",
+        f"STARTD_CRON_GPUFENCE_ARGS = {gpufence_hooks.CRON_OPTION}",
+        "STARTD_CRON_GPUFENCE_MODE = WaitForExit",
+        "STARTD_CRON_GPUFENCE_PERIOD = 1",
+    ]
+
+
+def _start_lines(site: Mapping[str, str]) -> list[str]:
+    overrides = sorted(filter(_START_OVERRIDE.fullmatch, site.keys() - {"START"}))
+    return [
+        "# Keeps GPU jobs, and only those, away while they could not be fenced.",
+        f"GPUFENCE_START = {advert.START}",
+        "START = ($(START:true)) && ($(GPUFENCE_START))",
+        *(f"{name} = ($({name}:$(START))) && ($(GPUFENCE_START))" for name in overrides),
+    ]
+
+
+def _offline_lines() -> list[str]:
+    return [
+        "# The daemon lists the GPUs that are out of use, for the running startd alone.",
+        f"include ifexist : {paths.HTCONDOR_OFFLINE}",
+        f"{_OFFLINE} = $({_OFFLINE}) $({offline.MACRO_PREFIX}$(PID))",
+    ]
 
 
 async def _site_settings(tool: str) -> list[tuple[str, str, str]]:
     """Each with its name, its value and the file that sets it."""
-    question = ["-dump", "-expand", "-verbose", _WRAPPER, _CHAIN_VALUE]
+    question = ["-dump", "-expand", "-verbose", _WRAPPER, _CHAIN_VALUE, "START$"]
     dump = await tools.run(tool, question, os.environ)
     return re.findall(r"^([\w.]+) = *(.*?) *$(?:\n # at: (.*?)(?:, line .*)?$)?", dump, re.M)
 

@@ -1,4 +1,4 @@
-"""Asks the local startd for its slots. The collector's copy is too old to trust."""
+"""Talks to the local startd. The collector's copy of its slots is too old to trust."""
 
 import itertools
 import json
@@ -15,17 +15,19 @@ from .ads import Ad
 class Startd:
     def __init__(self, process: ProcessId) -> None:
         self.process = process
+        self.offline_since: dict[str, int] = {}  # the ids that we took out, and at which tick
         self._address_file: Path | None = None
         # A tarball install is on no PATH, and has its configuration wherever the startd was told.
         program = processes.root_program(process)
-        self._tool_directories = [program.parent.parent / "bin"] if program else []
+        self._tool_directories = [program.parent, program.parent.parent / "bin"] if program else []
         self._environment = dict(os.environ)
         if config := processes.environment_variable(process, "CONDOR_CONFIG"):
             self._environment["CONDOR_CONFIG"] = config
 
-    async def slot_ads(self, slot: str) -> list[Ad]:
-        """That slot, and every slot that has GPUs."""
-        wanted = f'AssignedGPUs =!= undefined || splitSlotName(Name)[0] == "{slot}"'
+    async def slot_ads(self, *slots: str) -> list[Ad]:
+        """Those slots, and every slot that has GPUs."""
+        named = f'stringListMember(splitSlotName(Name)[0], "{",".join(slots)}")'
+        wanted = f"AssignedGPUs =!= undefined || {named}"
         address = await self._address()
         output = await self._run(
             "condor_status", "-direct", address, "-json", "-constraint", wanted
@@ -42,6 +44,13 @@ class Startd:
         if not isinstance(ads, list) or not all(isinstance(ad, dict) for ad in ads):
             raise SchedulerError("condor_status printed no list of ads")
         return ads
+
+    async def reconfigure(self) -> None:
+        """It returns before the startd has, and does not say whether the startd obeyed."""
+        await self._run("condor_reconfig", "-addr", await self._address(), "-startd")
+
+    async def vacate(self, slot_name: str) -> None:
+        await self._run("condor_vacate", "-addr", await self._address(), "-name", slot_name)
 
     async def _address(self) -> str:
         if self._address_file is None or not self._address_file.exists():

@@ -1,9 +1,12 @@
 """Finds a job's starter, slot and cgroup from the node's processes."""
 
 import contextlib
+import functools
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+
+import gpufence_hooks
 
 from ...errors import RefusedError
 from ...model import ProcessId
@@ -14,9 +17,23 @@ from ...node.cgroups import lineage
 def starter_above(process: ProcessId) -> ProcessId | None:
     """A pilot job runs a startd and starters of its own, but never as root."""
     for child, parent in itertools.pairwise(processes.ancestors(process)):
-        if _runs(child, "condor_starter") and _runs(parent, "condor_startd"):
+        if _runs(child, "condor_starter") and is_startd(parent):
             return child
     return None
+
+
+def is_startd(process: ProcessId) -> bool:
+    return _runs(process, "condor_startd")
+
+
+def job_processes() -> Iterator[ProcessId]:
+    """The starters' children, less those that have yet to get through the wrapper."""
+    is_starter = functools.cache(lambda process: _runs(process, "condor_starter"))
+    for process in processes.everyone():
+        parent = next(processes.ancestors(process), None)
+        program = processes.program(process) if parent and is_starter(parent) else None
+        if program and program.name not in ("condor_starter", gpufence_hooks.HTCONDOR_WRAPPER):
+            yield process
 
 
 def has_successor(starter: ProcessId, startd: ProcessId, slot: str) -> bool:

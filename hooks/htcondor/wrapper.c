@@ -13,72 +13,30 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/time.h>
-#include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
 
-#define SOCKET_PATH "/run/gpufence/socket"
-#define MODE_PATH "/run/gpufence/mode"
-#define FAILURE_PATH "/run/gpufence/failure"
-#define LEASED_CGROUPS_PATH "/run/gpufence/leased-cgroups"
+#include "cron.h"
+#include "link.h"
+
+#define LEASED_CGROUPS_PATH RUN_DIRECTORY "/leased-cgroups"
 #define CGROUP_MOUNT "/sys/fs/cgroup" /* HTCondor knows no other */
 #define SITE_WRAPPER "GPUFENCE_SITE_WRAPPER"
-#define REQUEST "{\"version\": 1, \"op\": \"fence-htcondor-job\"}\n"
+#define VISIBLE_DEVICES "CUDA_VISIBLE_DEVICES"
 
 enum {
-	RESTART_SECONDS = 5,  /* rides out a restart of the daemon, and slows a refusal loop */
+	RESTART_SECONDS = 5, /* rides out a restart of the daemon */
 	RETRY_MILLISECONDS = 50,
-	ANSWER_SECONDS = 600, /* the daemon bounds its own waits; this is for one that hangs */
-	OPTIONAL_ANSWER_SECONDS = 5,
 	LINE_SIZE = 16384,
 	EXIT_REFUSED = 125,
 	EXIT_CANNOT_RUN = 126,
 	EXIT_NOT_FOUND = 127,
 };
 
-static const char *after_prefix(const char *text, const char *prefix)
-{
-	size_t length = strlen(prefix);
-
-	return strncasecmp(text, prefix, length) == 0 ? text + length : NULL;
-}
-
 static bool is_set(const char *value)
 {
 	return value != NULL && *value != '\0';
-}
-
-/* Copies the rest of a file's first line that starts with the prefix; nothing if there is none. */
-static bool find_line(const char *path, const char *prefix, char *rest, size_t size)
-{
-	FILE *file = fopen(path, "re");
-	const char *found = NULL;
-	char *line = NULL;
-	size_t capacity = 0;
-
-	rest[0] = '\0';
-	if (file == NULL)
-		return false;
-	while (found == NULL && getline(&line, &capacity, file) > 0)
-		found = after_prefix(line, prefix);
-	if (found != NULL)
-		snprintf(rest, size, "%.*s", (int)strcspn(found, "\n"), found);
-	free(line);
-	fclose(file);
-	return found != NULL;
-}
-
-/* In audit mode, and after disarm, no job is refused. */
-static bool is_enforcing(void)
-{
-	char mode[32];
-
-	find_line(MODE_PATH, "", mode, sizeof(mode));
-	return strcmp(mode, "audit") != 0 && strcmp(mode, "disarmed") != 0;
 }
 
 static bool environment_names_a_gpu(void)
@@ -142,41 +100,15 @@ static bool cgroup_is_leased(void)
 	return false;
 }
 
-/*
- * One request and its reply. Returns 0, or why there was no reply. It waits a second at a time,
- * so that disarm frees the jobs that a hung daemon holds up.
- */
+/* One request and its reply. Returns 0, or why there was no reply. */
 static int exchange(char *reply, size_t size)
 {
-	const struct sockaddr_un address = { .sun_family = AF_UNIX, .sun_path = SOCKET_PATH };
-	const struct timeval timeout = { .tv_sec = 1 };
-	int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-	int error = 0, waited = 0;
-	size_t length = 0;
-	char *end = NULL;
+	static struct link link;
+	int error = link_request(&link, "fence-htcondor-job");
 
-	if (fd < 0)
-		return errno;
-	if (setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof(timeout)) < 0 ||
-	    setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof(timeout)) < 0 ||
-	    connect(fd, (const struct sockaddr *)&address, sizeof(address)) < 0 ||
-	    send(fd, REQUEST, strlen(REQUEST), MSG_NOSIGNAL) < 0)
-		error = errno;
-	while (error == 0 && (end = memchr(reply, '\n', length)) == NULL) {
-		ssize_t count = length < size ? recv(fd, reply + length, size - length, 0) : 0;
-
-		if (count > 0)
-			length += (size_t)count;
-		else if (count == 0)
-			error = length < size ? ECONNRESET : EMSGSIZE;
-		else if (errno != EAGAIN && errno != EINTR) /* EINTR: the job was suspended */
-			error = errno;
-		else if (++waited >= (is_enforcing() ? ANSWER_SECONDS : OPTIONAL_ANSWER_SECONDS))
-			error = ETIMEDOUT;
-	}
-	if (end != NULL)
-		*end = '\0';
-	close(fd);
+	if (error == 0)
+		error = link_read_line(&link, reply, size);
+	link_close(&link);
 	return error;
 }
 
@@ -196,21 +128,49 @@ static int ask_daemon(char *reply, size_t size)
 	return exchange(reply, size);
 }
 
+/* sshd clears the environment, and the session's shell reads the job's from a file of the user's. */
+static void tell_ssh_session(char **arguments, const char *devices)
+{
+	for (; *arguments != NULL; arguments++) {
+		const char *name = strrchr(*arguments, '/');
+		char path[PATH_MAX];
+		int fd;
+
+		if (name == NULL || strcmp(name, "/sshd_config") != 0)
+			continue;
+		snprintf(path, sizeof(path), "%.*s/env.sh", (int)(name - *arguments), *arguments);
+		if ((fd = open(path, O_WRONLY | O_APPEND | O_NOFOLLOW | O_CLOEXEC)) >= 0) {
+			dprintf(fd, "export " VISIBLE_DEVICES "='%s'\n", devices);
+			close(fd);
+		}
+	}
+}
+
+static int set_visible_devices(char **arguments, const char *devices)
+{
+	/* The starter has already copied its own value to where a container takes it from. */
+	static const char *const copies[] = { "APPTAINERENV_" VISIBLE_DEVICES,
+					      "SINGULARITYENV_" VISIBLE_DEVICES };
+
+	for (size_t i = 0; i < sizeof(copies) / sizeof(*copies); i++)
+		if (getenv(copies[i]) != NULL && setenv(copies[i], devices, 1) < 0)
+			return -1;
+	if (is_ssh_to_job())
+		tell_ssh_session(arguments, devices);
+	return setenv(VISIBLE_DEVICES, devices, 1);
+}
+
 /* Returns NULL if the job may start, or the reason why not. */
-static const char *fence_job(void)
+static const char *fence_job(char **arguments)
 {
 	static char reply[LINE_SIZE];
 	const char *rest;
 	int error = ask_daemon(reply, sizeof(reply));
 
 	if (error != 0) {
-		char failure[1024];
-
-		find_line(FAILURE_PATH, "", failure, sizeof(failure));
-		snprintf(reply, sizeof(reply), "the daemon does not answer on %s (%s)%s%s", SOCKET_PATH,
-			 strerror(error), is_set(failure) ? "; it failed to start: " : "", failure);
+		link_describe_failure(error, reply, sizeof(reply));
 	} else if ((rest = after_prefix(reply, "fenced ")) != NULL) {
-		return setenv("CUDA_VISIBLE_DEVICES", rest, 1) == 0 ? NULL : strerror(errno);
+		return set_visible_devices(arguments, rest) == 0 ? NULL : strerror(errno);
 	} else if (strcmp(reply, "pass") == 0) {
 		return NULL;
 	}
@@ -250,9 +210,11 @@ int main(int argc, char **argv)
 		      "See: gpufence integrate htcondor\n", stderr);
 		return EXIT_REFUSED;
 	}
+	if (strcmp(argv[1], CRON_OPTION) == 0)
+		run_cron();
 
 	if (environment_names_a_gpu() || machine_ad_counts_a_gpu() || cgroup_is_leased()) {
-		const char *reason = fence_job();
+		const char *reason = fence_job(argv);
 
 		/* Refusing condor_ssh_to_job, which joins a running job, would evict that job. */
 		if (reason != NULL && is_ssh_to_job())

@@ -1,0 +1,159 @@
+"""Brings the ledger in line with the jobs that a scheduler is running."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ..config import Config
+from ..errors import RefusedError, SchedulerError
+from ..ledger import obstacles
+from ..model import Lease, ProcessId, State
+from ..node import processes
+from ..node.cgroups import Hierarchy
+from ..node.members import find_daemon, members
+from ..schedulers import Assignment, Job, Scheduler, Standing, Verdict
+from . import lookups
+from .keeper import Keeper
+
+# Jobs wait in their hooks meanwhile, and give up after 5 seconds.
+_FIRST_ANSWER_SECONDS = 2
+_CHECK_SECONDS = 60
+
+log = logging.getLogger(__name__)
+
+
+class Adoption:
+    def __init__(
+        self, config: Config, hierarchy: Hierarchy, keeper: Keeper, scheduler: Scheduler
+    ) -> None:
+        self._config = config
+        self._hierarchy = hierarchy
+        self._keeper = keeper
+        self._ledger = keeper.ledger
+        self._scheduler = scheduler
+        self._checks_at = 0.0
+        self._unknown_since: dict[ProcessId, float] = {}
+
+    async def start(self, node_was_open: bool) -> None:
+        """Before the guard is armed. On a node that was closed, a job with no lease gets none."""
+        if node_was_open or any(lease.origin == "recovered" for lease in self._ledger):
+            for job in self._scheduler.running_jobs():
+                with contextlib.suppress(RefusedError):
+                    await self._adopt(job, node_was_open)
+        if provisional := [lease for lease in self._ledger.live() if lease.provisional]:
+            try:
+                asking = self._scheduler.standings(provisional, await lookups.gpus())
+                self._settle(await asyncio.wait_for(asking, _FIRST_ANSWER_SECONDS))
+            except (SchedulerError, asyncio.TimeoutError) as error:
+                log.warning(
+                    "the running jobs' GPUs are not known yet: %s", str(error) or "no answer"
+                )
+
+    async def tick(self) -> None:
+        leases = [lease for lease in self._ledger.live() if lease.origin == self._scheduler.name]
+        is_urgent = self._unknown_since or any(lease.provisional for lease in leases)
+        now = time.monotonic()
+        if not leases:
+            self._unknown_since = {}
+        elif is_urgent or now >= self._checks_at:
+            self._checks_at = now + _CHECK_SECONDS
+            since, self._unknown_since = self._unknown_since, {}
+            for owner, standing in (await self.ask_about(leases)).items():
+                if standing.verdict is Verdict.IS_UNKNOWN:
+                    self._unknown_since[owner] = since.get(owner, now)
+            self._end_disowned(since, now)
+
+    async def ask_about(self, leases: Sequence[Lease]) -> dict[ProcessId, Standing]:
+        standings = await self._scheduler.standings(leases, await lookups.gpus())
+        if self._settle(standings):
+            self._keeper.reconcile()
+        return standings
+
+    def give_up_recovered(self, job: Job) -> None:
+        """A new job in the cgroup of a rebuilt lease: that lease's own job has ended unseen."""
+        lease = self._ledger.on_cgroup(job.cgroup.id)
+        if lease and lease.origin == "recovered" and lease.state is State.LEASED:
+            self._end_without_kill(lease, f"its cgroup has passed to the job in {job.slot}")
+            self._keeper.reconcile()
+
+    def _end_disowned(self, since: Mapping[ProcessId, float], now: float) -> None:
+        """It takes two answers in a row, and the grace."""
+        for owner in since.keys() & self._unknown_since.keys():
+            lease = self._ledger.owned_by(owner)
+            if (
+                lease
+                and self._keeper.kills(lease)
+                and now - since[owner] >= self._config.grace_seconds
+            ):
+                self._keeper.end(lease, "its scheduler no longer knows it")
+                self._keeper.reconcile()
+
+    async def _adopt(self, job: Job, node_was_open: bool) -> None:
+        own = self._ledger.owned_by(job.owner)
+        found = self._ledger.on_cgroup(job.cgroup.id)
+        is_recovered = found is not None and found.origin == "recovered"
+        if not is_recovered and not node_was_open:
+            return
+        if found and is_recovered:
+            self._ledger.forget(found.name)
+        if own:
+            self._ledger.add_cgroup(own.name, job.cgroup)
+            return
+        lease = found if found and is_recovered else await self._watched_lease(job)
+        origin = self._scheduler.name
+        self._ledger.put(
+            replace(lease, origin=origin, owner=job.owner, slot=job.slot, provisional=True)
+        )
+
+    async def _watched_lease(self, job: Job) -> Lease:
+        """On every GPU, so that none is granted under the job before its scheduler answers."""
+        for other in self._ledger.live():
+            if processes.is_alive(other.owner or job.owner) and obstacles.nesting(
+                [job.cgroup], other
+            ):
+                raise RefusedError(f"the job in {job.slot} is inside {other}")
+        present = members(self._hierarchy, job.cgroup)
+        if not present or find_daemon(present):
+            raise RefusedError(f"the job in {job.slot} has no cgroup of its own")
+        uid = self._hierarchy.owner(job.cgroup.path)
+        user, gpus = await lookups.user_name(uid), tuple(await lookups.gpus())
+        return Lease(f"adopted-{job.owner.pid}", "", uid, user, gpus, (job.cgroup,), enforced=False)
+
+    def _settle(self, standings: Mapping[ProcessId, Standing]) -> bool:
+        """Gives provisional leases their jobs' names and GPUs. Returns whether any changed."""
+        before = list(self._ledger)
+        for lease in self._ledger.live():
+            standing = standings.get(lease.owner) if lease.owner and lease.provisional else None
+            if standing is None:
+                continue
+            is_running = standing.verdict in (Verdict.RUNS, Verdict.YIELDS)
+            if standing.assignment and (standing.assignment.gpus or is_running):
+                self._assign(lease, standing.assignment)
+            elif is_running:
+                log.warning("cannot tell which GPUs %s owns", lease)
+                gpus = lease.gpus if lease.enforced else ()
+                self._ledger.put(replace(lease, gpus=gpus, provisional=False))
+        return list(self._ledger) != before
+
+    def _assign(self, lease: Lease, assignment: Assignment) -> None:
+        if lease.enforced and not all(map(lease.holds, assignment.gpus)):
+            assignment = replace(assignment, gpus=lease.gpus)  # CUDA has numbered these
+        if lease.enforced and lease.gpus and not assignment.gpus:
+            self._end_without_kill(lease, "the job in its cgroup owns no GPU")
+            return
+        self._ledger.forget(lease.name)
+        if assignment.gpus:
+            names = (assignment.job_id, f"{assignment.job_id}@{lease.slot}", lease.name)
+            name = next(name for name in names if not self._ledger.get(name))
+            gpus, shared = assignment.gpus, assignment.shared
+            lease = replace(lease, name=name, gpus=gpus, shared=shared, provisional=False)
+            self._ledger.put(lease)
+            watched = "" if lease.enforced else ", only watched"
+            log.info("adopted %s on %s%s", lease, ", ".join(map(str, gpus)), watched)
+
+    def _end_without_kill(self, lease: Lease, why: str) -> None:
+        self._keeper.end(lease, why)
+        self._ledger.record_kill(lease.name, ())

@@ -1,0 +1,210 @@
+"""Takes requests through the ledger's queue, and carries out what it decides."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ..errors import GpufenceError, NodeError, RefusedError, describe
+from ..fence import MAX_LEASE_DEPTH
+from ..ledger.obstacles import Obstacle
+from ..ledger.waiters import Admitted, Ended, Evicting, Refused, Waiter
+from ..model import Cgroup, Lease, ProcessId
+from ..node import processes
+from ..node.cgroups import Hierarchy
+from ..node.members import find_daemon, members
+from ..schedulers import Scheduler
+from .events import exit_of, first_exit_of, in_background, logging_errors
+from .keeper import Keeper
+
+_START_POLL_SECONDS = 0.05
+
+log = logging.getLogger(__name__)
+
+
+class BlockedError(RefusedError):
+    """Other leases, requests or quarantines were in the way."""
+
+    def __init__(self, obstacles: Sequence[Obstacle], advice: str = "") -> None:
+        super().__init__(f"{obstacles[0].message}{advice}")
+        self.obstacles = obstacles
+
+
+@dataclass
+class _Request:
+    outcome: "asyncio.Future[Lease]"
+    callers: Sequence[ProcessId]
+
+
+class Handovers:
+    def __init__(
+        self,
+        hierarchy: Hierarchy,
+        keeper: Keeper,
+        schedulers: Mapping[str, Scheduler],
+        teardown_seconds: float,
+    ) -> None:
+        self._teardown_seconds = teardown_seconds
+        self._hierarchy = hierarchy
+        self._keeper = keeper
+        self._ledger = keeper.ledger
+        self._schedulers = schedulers
+        self._requests: dict[Waiter, _Request] = {}
+        self._alarm: asyncio.TimerHandle | None = None
+        self.now = asyncio.get_running_loop().time
+        keeper.after_each_commit(self.advance)
+
+    def waiter(self, lease: Lease, wait: float) -> Waiter:
+        """It waits that long for live holders, and in any case for a teardown under way."""
+        return Waiter(lease, self.now() + wait, self._teardown_seconds)
+
+    async def acquire(
+        self,
+        waiter: Waiter,
+        callers: Sequence[ProcessId],
+        negotiate: Callable[[], Awaitable[None]] | None = None,
+    ) -> Lease:
+        """It stops waiting when a caller exits, or if `negotiate`, which runs meanwhile, raises."""
+        self._keeper.catch_up()
+        self._ledger.enqueue(waiter)
+        outcome = asyncio.get_running_loop().create_future()
+        self._requests[waiter] = _Request(outcome, callers)
+        escorts: list[asyncio.Future[None]] = []
+        try:
+            self.advance()
+            if not outcome.done():
+                escorts.append(asyncio.ensure_future(first_exit_of(callers)))
+                escorts += [asyncio.ensure_future(negotiate())] if negotiate else []
+                await asyncio.wait([outcome, *escorts], return_when=asyncio.FIRST_COMPLETED)
+            if outcome.done():
+                lease: Lease = outcome.result()
+                return lease
+            for escort in escorts:
+                if escort.done():
+                    escort.result()
+            raise _ended_early(waiter.lease)
+        finally:
+            for escort in escorts:
+                escort.cancel()
+            del self._requests[waiter]
+            self._ledger.withdraw(waiter)
+            self.advance()
+
+    def advance(self) -> None:
+        if not self._ledger.waiters:
+            return
+        decisions = self._ledger.advance(self.now(), self._keeper.enforcing)
+        admitted = []
+        for decision in decisions:
+            match decision:
+                case Admitted(waiter, lease):
+                    admitted.append((self._requests[waiter], lease))
+                case Refused(waiter, obstacles):
+                    self._requests[waiter].outcome.set_exception(BlockedError(obstacles))
+                case Evicting(waiter, victim):
+                    log.info("evicting %s for %s", victim, waiter.lease)
+                    in_background(self._evict(victim, waiter))
+                case Ended(waiter, victim):
+                    log.info("ending the lease of %s: evicted for %s", victim, waiter.lease)
+        if admitted:
+            self._grant(admitted)
+        elif any(isinstance(decision, Ended) for decision in decisions):
+            self._keeper.reconcile()
+
+        if self._alarm:
+            self._alarm.cancel()
+        if (deadline := self._ledger.next_deadline()) is not None:
+            self._alarm = asyncio.get_running_loop().call_at(deadline, self.advance)
+
+    def _grant(self, admitted: list[tuple[_Request, Lease]]) -> None:
+        checked = []
+        for request, lease in admitted:
+            try:
+                checked.append((request, self._ledger.put(self._checked(lease, request.callers))))
+            except (GpufenceError, OSError) as error:
+                self._ledger.forget(lease.name)
+                request.outcome.set_exception(error)
+        try:
+            self._keeper.commit()
+        except (GpufenceError, OSError) as error:
+            for request, lease in checked:
+                self._ledger.forget(lease.name)
+                problem = f"cannot fence job {lease.name}: {describe(error)}"
+                request.outcome.set_exception(NodeError(problem))
+            self._keeper.reconcile()
+            return
+        for request, lease in checked:
+            gpus = ", ".join(map(str, lease.gpus)) or "no GPU"
+            log.info("leased %s to %s%s", gpus, lease, "" if lease.enforced else ", only watched")
+            request.outcome.set_result(lease)
+
+    def _checked(self, lease: Lease, callers: Sequence[ProcessId]) -> Lease:
+        """Much can change during a wait. Returns the lease with its leftovers."""
+        [cgroup] = lease.cgroups
+        if not all(map(processes.is_alive, callers)):
+            raise _ended_early(lease)
+        if not self._hierarchy.exists(cgroup):
+            raise RefusedError(f"cgroup {cgroup.path} is gone")
+        present = members(self._hierarchy, cgroup)
+        leftovers = set(filter(processes.is_dying, present))
+        if (scheduler := self._schedulers.get(lease.origin)) and lease.enforced and lease.gpus:
+            for process in set(present) - leftovers:
+                if scheduler.owner_of(process) != lease.owner and processes.is_alive(process):
+                    raise RefusedError(
+                        f"{processes.describe(process)}, which is no part of {lease}, is in its "
+                        f"cgroup {cgroup.path} and would get its GPUs"
+                    )
+        stuck = (holder for each in self._ledger.quarantines for holder in each.holders)
+        leftovers.update(h.process for h in stuck if h.dying and cgroup.contains(h.cgroup))
+        return replace(lease, leftovers=tuple(sorted(leftovers)))
+
+    async def _evict(self, victim: Lease, waiter: Waiter) -> None:
+        """Tells the victim to go, and cuts its grace short once it has."""
+
+        def is_still_on() -> bool:
+            return waiter in self._requests and victim.name in waiter.evictions
+
+        # Its owner may be about to start it.
+        while is_still_on() and victim.owner and not self._processes(victim):
+            await asyncio.sleep(_START_POLL_SECONDS)
+        if is_still_on() and not await self._vacated_by_scheduler(victim) and is_still_on():
+            for process in self._processes(victim):
+                processes.kill(process, signal.SIGTERM)
+                processes.kill(process, signal.SIGCONT)  # or a stopped one would never hear it
+        while is_still_on() and (remaining := self._processes(victim)):
+            await exit_of(remaining[0])
+        if is_still_on():
+            waiter.evictions[victim.name] = self.now()
+            self.advance()
+
+    async def _vacated_by_scheduler(self, victim: Lease) -> bool:
+        """So that it requeues the job, and does not take the signal for the job's own end."""
+        if scheduler := self._schedulers.get(victim.origin):
+            with logging_errors():
+                await scheduler.vacate(victim)
+                return True
+        return False
+
+    def _processes(self, lease: Lease) -> list[ProcessId]:
+        found = [each for cgroup in lease.cgroups for each in members(self._hierarchy, cgroup)]
+        return [] if find_daemon(found) else [p for p in found if p not in lease.leftovers]
+
+
+def check_leasable(hierarchy: Hierarchy, cgroup: Cgroup) -> None:
+    """Whatever is in a leased cgroup is killed when the lease ends."""
+    if cgroup.path == "/":
+        problem = "it is the root, and holds the daemons"
+    elif cgroup.path.count("/") > MAX_LEASE_DEPTH:
+        problem = f"it lies more than {MAX_LEASE_DEPTH} levels deep"
+    elif hierarchy.read(cgroup, "cgroup.type").strip() == "threaded":
+        problem = "it is threaded, so it holds only parts of processes"
+    elif daemon := find_daemon(members(hierarchy, cgroup)):
+        problem = f"it holds a daemon, {daemon}"
+    else:
+        return
+    raise RefusedError(f"cannot lease cgroup {cgroup.path}: {problem}")
+
+
+def _ended_early(lease: Lease) -> RefusedError:
+    return RefusedError(f"job {lease.name} ended before it got its lease")

@@ -1,0 +1,59 @@
+"""The cgroups that `gpufence run` gets. They are the only ones that we make, and remove."""
+
+import contextlib
+import json
+import secrets
+from collections.abc import Iterator
+
+from .. import paths, store
+from ..errors import RefusedError
+from ..model import Cgroup
+from ..node.cgroups import Hierarchy
+from .events import logging_errors
+from .keeper import Keeper
+
+
+class RunCgroups:
+    def __init__(self, hierarchy: Hierarchy, keeper: Keeper) -> None:
+        self._hierarchy = hierarchy
+        self._ledger = keeper.ledger
+        self._requested: set[str] = set()
+        self._paths: set[str] = set()
+        with contextlib.suppress(OSError, ValueError, TypeError):  # at worst, empty ones remain
+            self._paths = set(map(str, json.loads(paths.RUN_CGROUPS.read_bytes())))
+        keeper.after_each_commit(self.remove_spent)
+
+    @contextlib.contextmanager
+    def new(self, parent: str, name: str) -> Iterator[Cgroup]:
+        """It is removed once it is empty, has no lease, and the block has been left."""
+        path = f"{parent.rstrip('/')}/gpufence-{name}-{secrets.token_hex(3)}"
+        self._save(self._paths | {path})  # first, so that no crash can leave one behind
+        self._requested.add(path)
+        try:
+            yield self._hierarchy.create(path)
+        finally:
+            self._requested.remove(path)
+            self.remove_spent()
+
+    def remove_spent(self) -> None:
+        leased = {cgroup.path for lease in self._ledger for cgroup in lease.cgroups}
+        with logging_errors():
+            # Deepest first, and none that has come to hold another lease's.
+            unused = (
+                path
+                for path in sorted(self._paths - self._requested, reverse=True)
+                if not any(Cgroup(0, path).contains(each) for each in leased | self._requested)
+            )
+            if removed := set(filter(self._remove, unused)):
+                self._save(self._paths - removed)
+
+    def _remove(self, path: str) -> bool:
+        try:
+            cgroup = self._hierarchy.look_up(path)
+        except RefusedError:
+            return True
+        return not self._hierarchy.is_populated(cgroup) and self._hierarchy.remove(cgroup)
+
+    def _save(self, cgroups: set[str]) -> None:
+        store.replace_file(paths.RUN_CGROUPS, json.dumps(sorted(cgroups)) + "\n", 0o600)
+        self._paths = cgroups

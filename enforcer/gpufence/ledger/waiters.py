@@ -1,0 +1,86 @@
+"""A request in the queue: how long it waits, and whom it evicts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..model import Lease, State
+from .obstacles import Obstacle
+
+
+@dataclass(eq=False)
+class Waiter:
+    lease: Lease
+    deadline: float  # for live holders, quarantines and waiters ahead
+    overtime: float  # the longest that a teardown takes
+    grace: float | None = None  # if set, it preempts: holders get this long
+    alias: str | None = None  # a scheduler's job takes this name if its own is taken
+    # When each victim's lease ends. Nobody is killed for a request that is gone.
+    evictions: dict[str, float] = field(default_factory=dict)
+
+    def lasting(self, obstacles: Sequence[Obstacle]) -> list[Obstacle]:
+        """Those that are not on their way out."""
+        return [
+            each
+            for each in obstacles
+            if each.is_lasting and not (each.holder and each.holder.name in self.evictions)
+        ]
+
+    def preempt(self, obstacles: Sequence[Obstacle], now: float) -> list[Lease]:
+        """Returns the new victims: none, unless evicting them clears the whole way."""
+        lasting = self.lasting(obstacles)
+        victims = {o.holder.name: o.holder for o in lasting if o.holder and _can_evict(o)}
+        if self.grace is None or not all(map(_can_evict, lasting)):
+            return []
+        self.evictions.update(dict.fromkeys(victims, now + self.grace))
+        return list(victims.values())
+
+    def overdue_victims(self, obstacles: Sequence[Obstacle], now: float) -> list[Lease]:
+        return [each for each in self._victims(obstacles) if self.evictions[each.name] <= now]
+
+    def gives_up_at(self, obstacles: Sequence[Obstacle]) -> float:
+        if self.lasting(obstacles):
+            return self.deadline
+        return max((self.deadline, *self.evictions.values())) + self.overtime
+
+    def next_deadline(self, obstacles: Sequence[Obstacle]) -> float:
+        ends = (self.evictions[each.name] for each in self._victims(obstacles))
+        return min((self.gives_up_at(obstacles), *ends))
+
+    def _victims(self, obstacles: Sequence[Obstacle]) -> list[Lease]:
+        if self.lasting(obstacles):
+            return []
+        holders = {each.holder.name: each.holder for each in obstacles if each.holder}
+        return [each for each in holders.values() if each.state is State.LEASED]
+
+
+def _can_evict(obstacle: Obstacle) -> bool:
+    """A job that is only watched is never signalled."""
+    return bool(obstacle.gpu and obstacle.holder and obstacle.holder.enforced)
+
+
+class Admitted(NamedTuple):
+    waiter: Waiter
+    lease: Lease
+
+
+class Refused(NamedTuple):
+    waiter: Waiter
+    obstacles: list[Obstacle]
+
+
+class Evicting(NamedTuple):
+    """The victim's grace begins: tell it."""
+
+    waiter: Waiter
+    victim: Lease
+
+
+class Ended(NamedTuple):
+    """The victim's grace is over, and its lease is clearing."""
+
+    waiter: Waiter
+    victim: Lease
+
+
+Decision = Admitted | Refused | Evicting | Ended

@@ -1,0 +1,185 @@
+"""Finds who has a GPU open or mapped. It goes by device numbers: a file can have any name.
+
+Run it in a child. Looking at a stuck process can leave the thread that looks just as stuck.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import threading
+from collections import deque
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from ..model import Holder
+from . import linux, processes
+
+Device = tuple[int, int]
+
+_STALL_SECONDS = 1
+_MOST_PASSES = 8
+_MAPPED_FILE = re.compile(rb"^0*(\w+)-0*(\w+) \S+ \S+ (\S+ [1-9].*)$", re.M)
+_OPEN_FLAGS = re.compile(rb"^flags:\s*(\d+)", re.M)
+_GONE = (FileNotFoundError, ProcessLookupError)
+_OUR_OWN_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+class Scanner:
+    """Keep one for all scans: it remembers who is stuck, and loses no second thread to them."""
+
+    def __init__(self) -> None:
+        self._stalled: dict[int, _Look] = {}
+
+    def scan(self, devices: Collection[Device]) -> list[Holder]:
+        self._stalled = {pid: look for pid, look in self._stalled.items() if not look.done}
+        earlier = list(self._stalled.values())
+        files: dict[bytes, Device | None] = {}
+        looks: list[_Look] = []
+        seen = {os.getpid(), *self._stalled}
+        # A holder that forks and exits during one pass shows in the next.
+        for _ in range(_MOST_PASSES):
+            fresh = [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+            if not (fresh := [pid for pid in fresh if pid not in seen]):
+                break
+            seen.update(fresh)
+            looks += self._look_at(deque(_Look(pid, devices, files) for pid in fresh))
+        for look in looks:
+            if look.failure:
+                raise look.failure
+        return list(filter(None, (look.holder() for look in (*earlier, *looks))))
+
+    def _look_at(self, queue: "deque[_Look]") -> list["_Look"]:
+        """When a thread stalls, the next one takes the queue over."""
+        looks = list(queue)
+        threads = []
+        while queue:
+            threads.append(threading.Thread(target=_work_through, args=(queue,), daemon=True))
+            threads[-1].start()
+            _join_unless_stalled(threads[-1], looks)
+        # A thread that only lacked the CPU is not stuck.
+        for thread in threads:
+            _join_unless_stalled(thread, looks)
+        self._stalled.update((look.pid, look) for look in looks if not look.done)
+        return looks
+
+
+def _work_through(queue: "deque[_Look]") -> None:
+    with contextlib.suppress(IndexError):
+        while True:
+            queue.popleft().run()
+
+
+def _join_unless_stalled(thread: threading.Thread, looks: list["_Look"]) -> None:
+    steps = -1
+    while thread.is_alive() and steps != (steps := sum(look.steps for look in looks)):
+        thread.join(_STALL_SECONDS)
+
+
+class _Look:
+    """At one process."""
+
+    def __init__(
+        self, pid: int, wanted: Collection[Device], files: dict[bytes, Device | None]
+    ) -> None:
+        self.pid = pid
+        self.steps = 0
+        self.done = False
+        self.failure: Exception | None = None
+        self._wanted = wanted
+        self._files = files  # what each mapped file is: most processes map the same ones
+        self._found: list[Device] = []
+        self._is_opaque = False
+
+    def run(self) -> None:
+        try:
+            threads = processes.threads(self.pid)
+            for number, thread in enumerate(threads):
+                self.steps += 1
+                if number == 0 or not linux.share_descriptors(threads[0], thread):
+                    self._read_descriptors(thread)
+            # Threads share their mappings, but one that has exited shows none.
+            for thread in threads:
+                if self._read_mappings(thread):
+                    break
+                self._is_opaque |= processes.is_exiting(thread)
+        except Exception as error:
+            # One odd process must not fail the scan, which every handover waits for.
+            self._is_opaque = True
+            if not isinstance(error, OSError) or error.errno in _OUR_OWN_TROUBLE:
+                self.failure = error
+        self.done = True
+
+    def holder(self) -> Holder | None:
+        opaque = self._is_opaque or not self.done
+        process = processes.identify(self.pid) if self._found or opaque else None
+        if process is None:
+            return None
+        try:
+            uids = processes.credentials(process).uids
+            command = processes.command_name(process)
+            try:
+                cgroup = processes.cgroup_path(process).removesuffix(" (deleted)")
+            except OSError as error:
+                if error.errno != errno.ENAMETOOLONG:
+                    raise
+                cgroup = "?"
+        except ProcessLookupError:
+            return None
+        devices = tuple(sorted(set(self._found)))
+        dying = processes.is_dying(process)
+        return Holder(process, command, (uids[0], uids[3]), cgroup, devices, dying, opaque)
+
+    def _read_descriptors(self, thread: int) -> None:
+        names: list[str] = []
+        with contextlib.suppress(*_GONE), _opened(f"/proc/{thread}/fd") as directory:
+            names = os.listdir(directory)
+            for name in names:
+                device = self._device_at(directory, name.encode())
+                if device and device in self._wanted and not _is_path_only(thread, name):
+                    self._found.append(device)
+        if not names:
+            self._is_opaque |= processes.is_exiting(thread)
+
+    def _read_mappings(self, thread: int) -> bool:
+        text = b""
+        with contextlib.suppress(*_GONE):
+            with open(f"/proc/{thread}/maps", "rb", buffering=0) as maps:
+                text = maps.readall()
+            spans = {file: (start, end) for start, end, file in _MAPPED_FILE.findall(text)}
+            if unknown := spans.keys() - self._files.keys():
+                with _opened(f"/proc/{thread}/map_files") as directory:
+                    for file in unknown:
+                        self._identify(file, directory, b"-".join(spans[file]))
+            devices = map(self._files.get, spans)
+            self._found += [device for device in devices if device and device in self._wanted]
+        return bool(text)
+
+    def _identify(self, file: bytes, directory: int, span: bytes) -> None:
+        self.steps += 1
+        with contextlib.suppress(OSError):  # unmapped since: another process may still tell
+            self._files[file] = linux.character_device(directory, span)
+
+    def _device_at(self, directory: int, name: bytes) -> Device | None:
+        self.steps += 1
+        try:
+            return linux.character_device(directory, name)
+        except OSError:  # closed since, or on a broken mount
+            return None
+
+
+def _is_path_only(thread: int, descriptor: str) -> bool:
+    """O_PATH never reached the driver."""
+    with contextlib.suppress(*_GONE):
+        flags = _OPEN_FLAGS.search(Path(f"/proc/{thread}/fdinfo/{descriptor}").read_bytes())
+        return bool(flags and int(flags[1], 8) & os.O_PATH)
+    return False
+
+
+@contextlib.contextmanager
+def _opened(directory: str) -> Iterator[int]:
+    fd = os.open(directory, os.O_DIRECTORY)
+    try:
+        yield fd
+    finally:
+        os.close(fd)

@@ -1,0 +1,34 @@
+/* The wrapper's end of the daemon's socket, and the files that speak while the daemon cannot. */
+#ifndef GPUFENCE_LINK_H
+#define GPUFENCE_LINK_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#define RUN_DIRECTORY "/run/gpufence"
+
+/* What follows the prefix, whatever its case; NULL if the text starts otherwise. */
+const char *after_prefix(const char *text, const char *prefix);
+
+/* Copies the rest of a file's first line that starts with the prefix; nothing if there is none. */
+bool find_line(const char *path, const char *prefix, char *rest, size_t size);
+
+void read_mode(char *mode, size_t size);
+
+/* In audit mode, and after disarm, no job is refused. */
+bool is_enforcing(void);
+
+struct link {
+	int fd;
+	size_t length; /* of what has been read and not yet returned */
+	char buffer[16384];
+};
+
+/* Each returns 0 or an errno. Close the link whatever they return. */
+int link_request(struct link *link, const char *operation);
+int link_read_line(struct link *link, char *line, size_t size);
+void link_close(struct link *link);
+
+void link_describe_failure(int error, char *text, size_t size);
+
+#endif
