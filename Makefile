@@ -3,17 +3,17 @@ PYTHON ?= python3
 VENV := build/venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py \
-	$(shell find bpf enforcer hooks -name __pycache__ -prune -o \( -type d -o -name '*.py' -o -name '*.c' \) -print)
+	$(shell find bpf enforcer hooks -name __pycache__ -prune -o \( -type d -o -name '*.py' -o -name '*.[ch]' \) -print)
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wstrict-prototypes -Werror
 export PYTHONDONTWRITEBYTECODE := 1
 
-.PHONY: demo test lint clean root
+.PHONY: demo test lint clean root unpackers
 
 demo: root $(VENV)/.installed
 	@$(BIN)/gpufence demo
 
 # TESTS narrows the run: sudo make test TESTS='tests/kernel -k disarm'
-test: root $(VENV)/.dev build/htcondor-23/.ready build/htcondor-25/.ready
+test: root $(VENV)/.dev build/htcondor-23/.ready build/htcondor-25/.ready build/apptainer/.ready
 	@packaging/apt-ensure iproute2 procps util-linux
 	$(BIN)/pytest --numprocesses 3 --dist loadscope $(TESTS)
 
@@ -22,7 +22,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(CC) -std=c11 -O2 $(WARNINGS) -c -o /dev/null hooks/htcondor_wrapper.c
+	$(CC) -std=c11 -O2 $(WARNINGS) -o /dev/null hooks/htcondor/*.c
 	$(CC) -std=gnu11 -O2 $(WARNINGS) -Wno-unused-function -c -o /dev/null bpf/shim.c
 
 clean:
@@ -47,7 +47,16 @@ $(VENV)/.dev: pyproject.toml | $(VENV)/.installed
 
 build/htcondor-23/.ready: SUITE := trixie
 build/htcondor-25/.ready: SUITE := forky
-build/htcondor-%/.ready: tests/schedulers/unpack-htcondor
-	@packaging/apt-ensure ca-certificates debian-archive-keyring patchelf
-	$< $(SUITE) $(@D)
+build/htcondor-%/.ready: tests/schedulers/unpack-debian | unpackers
+	$< $(SUITE) $(@D) /run/htcondor condor openssh-server
 	@touch $@
+
+# No release of Debian has it. Once moved, it looks for etc and var above each of its programs.
+build/apptainer/.ready: tests/schedulers/unpack-debian | unpackers
+	$< sid $(@D) /run/apptainer apptainer
+	ln -rs $(@D)/etc $(@D)/var $(@D)/usr
+	ln -rs $(@D)/etc $(@D)/var $(@D)/usr/lib
+	@touch $@
+
+unpackers:
+	@packaging/apt-ensure ca-certificates debian-archive-keyring patchelf

@@ -8,8 +8,7 @@ import pytest
 from gpufence.model import Cgroup
 from gpufence.node import members
 from gpufence.node.cgroups import Hierarchy
-from support.faults import Unkillable
-from support.node import ALL, GPUFENCE, UUIDS, Node, one_line, until
+from support.node import ALL, UUIDS, Node, one_line, until
 
 SHOW_VARIABLE = ("sh", "-c", "echo $CUDA_VISIBLE_DEVICES")
 FORK_STORM = "echo started; while :; do sleep 600 & kill $!; (setsid sleep 2 &); sleep 0.01; done"
@@ -163,55 +162,11 @@ def test_a_lease_outlasts_an_empty_cgroup_and_ends_with_its_removal(node):
 
 def test_a_cgroup_that_came_to_hold_the_daemon_is_not_killed(node):
     cgroup = node.grant("a", "0")
+    holder = node.hold("/dev/nvidia2", cgroup=cgroup)
     node.stop_daemon()
-    node.configure("[handover]\nkill_seconds = 0")
     node.start_daemon(cgroup=cgroup)
-    assert "quarantined GPU 0" in one_line(node.gpufence("release", "a"))
-    assert node.daemon.running
-
-
-def test_sharing_needs_both_sides(node):
-    first = node.grant("a", "0", "--share")
-    assert "still owns it" in one_line(try_grant(node, node.cgroup("/jobs/new")))
-    second = node.grant("b", "0", "--share")
-    assert node.opens(cgroup=first) == node.opens(cgroup=second) == {2}
-    node.gpufence("release", "a")
-    assert (node.opens(cgroup=first), node.opens(cgroup=second)) == (set(), {2})
-
-
-def test_a_waiter_gets_the_gpu_after_the_holder_is_gone(node):
-    holder = node.start("sleep", "600", user="alice", cgroup=node.grant("a", "0"))
-    assert "still owns it" in one_line(
-        try_grant(node, node.cgroup("/b"), "0", "b", "--wait", "0.2")
-    )
-    check = f"grep -s State /proc/{holder.pid}/status; true"
-    waiter = node.start(GPUFENCE, "run", "--gpus", "0", "--wait", "60", "sh", "-c", check)
-    until(lambda: "gpufence-run" in node.sh("ls /sys/fs/cgroup/user.slice/*/"), "the request")
-    assert waiter.running and holder.running
-    node.gpufence("release", "a")
-    assert "zombie" in waiter.wait().stdout
-
-
-def test_a_holder_that_will_not_die_keeps_only_its_own_gpu_out_of_use(bare):
-    bare.configure("[handover]\nkill_seconds = 0.5")
-    bare.start_daemon()
-    cgroup = bare.grant("a", "0")
-    holder = Unkillable(bare, cgroup, "/dev/nvidia2")
-    named = f"pid {holder.process.pid} (stat) of job a"
-    assert named in one_line(bare.gpufence("release", "a"))
-    assert named in one_line(bare.gpufence("run", "--gpus", "0", "true"), 125)
-
-    # The next job in the same cgroup gets neither the grant nor, after a restart, the kill.
-    assert try_grant(bare, cgroup, "1", "next").returncode == 0
-    successor = bare.start("sleep", "600", user="bob", cgroup=cgroup)
-    bare.stop_daemon()
-    bare.start_daemon()
-    assert bare.states() == ["quarantined", "leased", "free", "free"]
-    assert bare.opens(cgroup=cgroup) == {3}
-
-    holder.let_go()
-    until(lambda: bare.states()[0] == "free", "the GPU to return")
-    assert successor.running
+    assert f"pid {holder.pid} (sleep) of job a" in one_line(node.gpufence("release", "a"))
+    assert node.daemon.running and holder.running
 
 
 @pytest.mark.parametrize("breakage", ["rm {0}", "sed -i /Minor/d {0}"])

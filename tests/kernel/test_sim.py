@@ -11,7 +11,8 @@ from support.terminal import converse
 
 
 def footprint(node):
-    script = "find /sys/fs/cgroup /sys/fs/bpf /run /dev /etc/gpufence; cat /proc/mounts /etc/passwd"
+    trees = "/sys/fs/cgroup /sys/fs/bpf /run /dev /etc/gpufence /var/lib/gpufence"
+    script = f"find {trees}; cat /proc/mounts /etc/passwd"
     running = node.sh(
         "cat /proc/[0-9]*/stat | grep -v ') Z ' | cut -d' ' -f2 | grep -c -i -e py -e gpu -e sleep"
     )
@@ -32,7 +33,9 @@ def test_the_demo_shows_real_opens_and_leaves_nothing_behind(bare):
         ["TAKES", "TAKES", "TAKES", "TAKES"],
     ]
     fenced = [[cell.replace("TAKES", "denied") for cell in row] for row in unfenced]
-    assert grids == unfenced + fenced + fenced
+    assert grids == unfenced + fenced + [fenced[0], *fenced[2:]]
+    assert "to job d: job a (root) still owns it\nJob a keeps" in output
+    assert "Job b got SIGTERM" in output and "found job b dead, and could open GPU 2." in output
     assert footprint(bare) == before
 
 

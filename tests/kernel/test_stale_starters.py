@@ -59,7 +59,7 @@ def test_an_old_starter_cannot_claim_its_successors_gpus(node, startd, has_start
         ("echo 'Failed to connect' >&2; exit 1", "condor_status failed: Failed to connect"),
         ("echo '[{'", "no JSON"),
         ("echo 3", "no list of ads"),
-        ("true", "0 slots named slot1_1"),
+        ("true", "no slot named slot1_1"),
     ],
 )
 def test_without_the_startds_word_no_job_starts(node, startd, script, words):

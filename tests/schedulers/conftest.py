@@ -18,4 +18,5 @@ def shared_pool(version):
 def pool(shared_pool):
     """A fenced pool with one partitionable slot, an empty queue and no lease."""
     yield shared_pool
+    shared_pool.print_logs()  # shown only if the test failed
     shared_pool.drain()

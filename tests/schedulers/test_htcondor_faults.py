@@ -1,28 +1,17 @@
 """What jobs see when the daemon, the kernel or HTCondor lets them down."""
 
-import re
 import signal
 
-from support.faults import WITHOUT_BPF, Unkillable
-from support.node import ALL, GPUFENCE, one_line, opened, until
-from support.pool import Pool
-
-
-def assert_requeued(job, reason):
-    job.await_text("log", "Job was evicted")
-    assert re.search(f"gpufence: cannot fence this job: .*{reason}", job.file("log"))
-    assert "Job terminated" not in job.file("log") and "assigned=" not in job.file("out")
-
-
-def parent_of(pool, pid):
-    return int(re.search(r"PPid:\s*(\d+)", pool.read(f"/proc/{pid}/status"))[1])
+from support.faults import Unkillable
+from support.node import GPUFENCE, PROBE, WRAPPER, one_line, opened, until
+from support.pool import HOLD_A_GPU, Pool
 
 
 def test_with_the_daemon_killed_running_jobs_keep_their_gpus_and_nobody_gains_one(pool):
     running = pool.submit("probe; pause 1; probe", "alice").paused()
-    pool.stop_daemon(signal.SIGKILL)
-    newcomer = pool.submit(user="bob")
-    assert_requeued(newcomer, "the daemon does not answer")
+    with pool.stalled(pool.cron_job):  # or no job would be sent here
+        pool.stop_daemon(signal.SIGKILL)
+        newcomer = pool.submit(user="bob").refused("the daemon does not answer")
     assert pool.opens(user="bob") == set()
     assert running.resume().finished().opened == [running.minors] * 2
 
@@ -51,31 +40,46 @@ def test_a_restart_keeps_the_lease_and_still_ends_it(pool):
     until(lambda: not pool.leases(), "the lease to end")
 
 
-def test_a_job_waits_for_a_gpu_that_is_still_leased(pool):
-    cgroup = pool.grant("admin", "0,1,2,3")
-    holder = pool.start("sleep", "600", cgroup=cgroup)
-    job = pool.submit().await_text("log", "Job executing")
-    assert holder.running and job.file("out") == ""
-    pool.output(GPUFENCE, "release", "admin")
-    assert job.finished().opened == [job.minors]
-
-
 def test_the_daemons_cgroup_cannot_be_leased(pool):
     grant = ("grant", "--cgroup", "/system.slice/condor.service", "--gpus", "0", "--name", "x")
     assert "holds a daemon, condor_" in one_line(pool.gpufence(*grant))
 
 
-def test_the_orphan_of_a_killed_starter_is_killed(pool):
-    def orphan_a_process():
-        job = pool.submit(
-            "(env -i setsid sleep 600 & echo orphan=$!); echo pid=$$; pause 1"
-        ).paused()
-        pool.tool("condor_qedit", job.id, "Requirements", "false", user="alice")
-        pool.output("kill", "-KILL", parent_of(pool, job.value("pid")))
-        until(lambda: not pool.leases() and not pool.is_alive(job.value("pid")), "the job's end")
-        return pool.is_alive(job.value("orphan"))
+def test_case_14_the_orphan_of_a_killed_starter_is_gone_within_two_seconds(pool):
+    script = f"({HOLD_A_GPU}; env -i setsid sleep 600 & echo orphan=$!); pause 1"
 
-    assert pool.without_then_with_guard(orphan_a_process) == (True, False)
+    def orphan_a_process():
+        job = pool.submit(script).paused().never_again()
+        watch = f"timeout 2 tail --pid {job.value('orphan')} -s 0.01 -f /dev/null"
+        kill = f"kill -KILL {job.starter}; {watch}"
+        is_gone = pool.run("sh", "-c", kill).returncode == 0
+        pool.run("kill", "-KILL", job.value("orphan"))
+        return is_gone
+
+    assert pool.without_then_with_guard(orphan_a_process) == (False, True)
+
+
+def test_a_hung_startd_ends_no_lease_and_holds_up_no_other_request(pool):
+    job = pool.submit("pause 1; probe").paused()
+    [free, *_] = [gpu["index"] for gpu in pool.status()["gpus"] if gpu["state"] == "free"]
+    with pool.stalled(pool.pid_of("startd")):
+        pool.stop_daemon()
+        pool.sh("rm /run/gpufence/ledger.json")  # so that the next daemon has to ask
+        pool.start_daemon().await_output("not known yet")
+        pool.output(GPUFENCE, "run", "--gpus", free, "true")
+        assert len(pool.leases()) == 1 and pool.is_alive(job.value("pid"))
+    until(lambda: list(pool.leases()) == [job.id], "the lease to get its name back", 60)
+    assert job.resume().finished().opened == [job.minors]
+
+
+def test_a_damaged_ledger_is_rebuilt_with_its_jobs_and_kills_nothing(pool):
+    job = pool.submit(f"pause 1; {WRAPPER} {PROBE}", gpus=2).paused()
+    before = pool.leases()
+    pool.stop_daemon()
+    pool.sh(f"sed -i 's/\\[{job.starter},/[{job.starter + 1},/' /run/gpufence/ledger.json")
+    pool.start_daemon().await_output("is damaged")
+    assert pool.leases() == before
+    assert job.resume().finished().opened == [job.minors]
 
 
 def test_a_restart_from_a_checkpoint_that_cannot_be_fenced_is_requeued(pool):
@@ -90,29 +94,8 @@ def test_a_restart_from_a_checkpoint_that_cannot_be_fenced_is_requeued(pool):
     assert len(opened(job.file("probes"))) == 1 and "Job terminated" not in job.file("log")
 
 
-def test_case_10_without_bpf_no_gpu_job_starts_and_its_log_names_the_cause(version):
-    with Pool(version) as pool:
-        pool.integrate()
-        one_line(pool.run(*WITHOUT_BPF, GPUFENCE, "daemon"))
-        pool.start_condor()
-        with_gpu, without = pool.submit(), pool.submit(gpus=0)
-        assert_requeued(with_gpu, r"bpf\(2\) cannot .*Operation not permitted")
-        assert without.finished().opened == [ALL]  # there is no guard
-
-
-def test_a_job_with_no_cgroup_of_its_own_is_refused(version):
-    with Pool(version, "BASE_CGROUP =") as pool:
-        assert_requeued(pool.start_fenced().submit(), "BASE_CGROUP")
-        assert pool.leases() == {} and pool.master.running
-
-
-def test_a_gpu_that_the_driver_does_not_list_is_refused_by_name(version):
-    with Pool(version, gpus=0) as pool:
-        pool.start_fenced()
-        assert_requeued(pool.submit(), "unknown GPU 'a0223334")
-
-
 def test_the_next_job_in_a_reused_cgroup_inherits_neither_grant_nor_kill(version):
+    """Even if it arrives while the daemon is down, and the last job's lease still stands."""
     with Pool(version) as pool:
         pool.configure("[handover]\nkill_seconds = 0.5")
         first = pool.start_fenced().submit("pause 1").paused()
@@ -120,20 +103,16 @@ def test_the_next_job_in_a_reused_cgroup_inherits_neither_grant_nor_kill(version
         holder = Unkillable(pool, cgroup, f"/dev/nvidia{min(first.minors)}")
         pool.stop_daemon()
         first.resume().finished()
-        until(
-            lambda: "Claimed" not in pool.tool("condor_status", "-af", "State"), "a free slot", 90
-        )
+        pool.await_idle()
 
-        def wrapper_is_waiting():
-            return pool.run("pgrep", "-f", "^/run/hooks/gpufence-htcondor-wrapper").stdout
+        def waiting_wrapper():
+            return pool.run("pgrep", "-u", "bob", "-f", f"^{WRAPPER}").stdout.strip()
 
         successor = pool.submit("probe; grep 0:: /proc/self/cgroup", "bob", gpus=0)
-        waiting = until(wrapper_is_waiting, "the next job", 90).strip()
-        pool.output("kill", "-STOP", waiting)
-        pool.start_daemon()
-        until(lambda: "quarantined" in pool.states(), "the quarantine")
-        pool.output("kill", "-CONT", waiting)
+        with pool.stalled(until(waiting_wrapper, "the next job", 90)):
+            pool.start_daemon()
+            until(lambda: "quarantined" in pool.states(), "the quarantine")
         assert successor.finished().opened == [set()]
         assert cgroup in successor.file("out") and "evicted" not in successor.file("log")
         holder.let_go()
-        until(lambda: not pool.leases(), "the GPU to return")
+        until(lambda: pool.states() == ["free"] * 4, "the GPU to return")

@@ -27,7 +27,7 @@ __attribute__((constructor)) static void grab(void)
 
 def test_two_users_side_by_side(pool):
     alice = pool.submit("probe; pause 1; probe", "alice", gpus=1).paused()
-    bob = pool.submit("probe; echo pid=$$; pause 1", "bob", gpus=2).paused()
+    bob = pool.submit("probe; pause 1", "bob", gpus=2).paused()
     assert len(alice.minors) == 1 and len(bob.minors) == 2 and not alice.minors & bob.minors
     assert (alice.value("visible"), bob.value("visible")) == ("0", "0,1")
     assert bob.opened == [bob.minors]
@@ -113,14 +113,10 @@ def test_back_to_back_jobs_each_get_the_whole_node(pool):
 
 def test_a_job_that_asks_for_no_gpu_gets_those_of_a_reused_claim(pool):
     first = pool.submit("pause 1").paused()
-    negotiator = pool.output("pgrep", "-x", "condor_negotiat").strip()
-    pool.output("kill", "-STOP", negotiator)
-    try:
+    with pool.stalled(pool.pid_of("negotiator")):
         second = pool.submit(gpus=0, extra="requirements = true")
         first.resume().finished()
         assert second.finished().opened == [second.minors] == [first.minors]
-    finally:
-        pool.output("kill", "-CONT", negotiator)
 
 
 def test_a_job_that_restarts_from_its_own_checkpoint_keeps_its_gpu(pool):

@@ -3,18 +3,13 @@
 import pytest
 
 from support.node import ALL, PROBE, UUIDS, WRAPPER, opened, until
-from support.pool import DISCOVERY, POOL, Pool
+from support.pool import DISCOVERY, POOL, STATIC_SLOTS, Pool
 
 MANUAL = "MACHINE_RESOURCE_INVENTORY_GPUs =\nMACHINE_RESOURCE_GPUs ="
-STATIC = """
-    SLOT_TYPE_1_PARTITIONABLE = false
-    NUM_SLOTS_TYPE_1 = 2
-    SLOT_TYPE_1 = cpus=1, GPUs=2
-"""
 # Each with the form of id that it must give.
 SITES = {
     "native-hiding": ("STARTER_HIDE_GPU_DEVICES = true", "GPU-"),
-    "static-slots": (STATIC, "GPU-"),
+    "static-slots": (STATIC_SLOTS, "GPU-"),
     "full-uuids": (f"{DISCOVERY} -properties -uuid", UUIDS[0][-20:]),
     "by-index": (f"{DISCOVERY} -properties -by-index", "CUDA"),
     "not-nested": (f"{DISCOVERY} -properties -by-index -not-nested", "CUDA"),
@@ -116,5 +111,5 @@ def test_a_configuration_that_only_the_startd_knows_of(version):
 @pytest.mark.parametrize("version", ["25"], indirect=True)
 def test_jobs_in_pid_namespaces(version):
     with Pool(version, "USE_PID_NAMESPACES = true") as pool:
-        job = pool.start_fenced().submit("probe; echo pid=$$").finished()
+        job = pool.start_fenced().submit("probe").finished()
         assert job.opened == [job.minors] and int(job.value("pid")) <= 2

@@ -1,5 +1,6 @@
 """Real faults, planted on a simulated node."""
 
+import errno
 import os
 import signal
 import stat
@@ -14,36 +15,87 @@ from .node import until
 # bpf(2) refuses root once it has none of the capabilities that matter.
 WITHOUT_BPF = ("setpriv", "--bounding-set=-all,+dac_override,+dac_read_search")
 
-_MOUNT = Path("/run/stuck")
+_LOOKUP, _FORGET, _GETATTR, _OPEN, _FLUSH, _INIT, _INTERRUPT = 1, 2, 3, 14, 25, 26, 36
+
+
+class DeadMount:
+    """A FUSE mount with one file, whose server stops answering at the first request of a kind.
+
+    Once its request has been read, a process waits whatever signal it gets.
+    """
+
+    def __init__(self, node, dies_at):
+        self.directory = node.sh("mktemp -d /run/stuck.XXXXXX").strip()
+        self.file = f"{self.directory}/file"
+        serve = (
+            f"from support.faults import serve_until; serve_until({self.directory!r}, {dies_at})"
+        )
+        self._server = node.start(sys.executable, "-c", serve)
+        self._server.await_output("mounted")
+
+    def await_victim(self):
+        self._server.await_output("caught")
+
+    def let_go(self):
+        self._server.signal(signal.SIGKILL)
 
 
 class Unkillable:
-    """A process that holds a GPU and outlives SIGKILL, as one stuck in a driver does."""
+    """A process that holds a GPU and outlives SIGKILL, as one stuck in a driver does.
 
-    def __init__(self, node, cgroup, device):
-        serve = "from support.faults import never_answer; never_answer()"
-        self._filesystem = node.start(sys.executable, "-c", serve)
-        self._filesystem.await_output("mounted")
-        script = f"exec 3<>{device}; exec stat {_MOUNT}/file"
-        self.process = node.start("sh", "-c", script, user="alice", cgroup=cgroup)
-        self._filesystem.await_output("caught")
+    With `in_exit` it has been killed, and is stuck while it closes its files: it shows none.
+    """
+
+    def __init__(self, node, cgroup, device, in_exit=False, user="alice"):
+        self._mount = DeadMount(node, _FLUSH if in_exit else _GETATTR)
+        if in_exit:
+            program = "import os, sys; os.open(sys.argv[1], 0); os.kill(os.getpid(), 9)"
+            command, user = f"{sys.executable} -c '{program}'", None  # a user may have no Python
+        else:
+            command = "stat"
+        script = f"exec 9<>{device}; exec {command} {self._mount.file}"
+        self.process = node.start("sh", "-c", script, user=user, cgroup=cgroup)
+        self._mount.await_victim()
 
     def let_go(self):
-        self._filesystem.signal(signal.SIGKILL)
+        self._mount.let_go()
         until(lambda: not self.process.running, "the holder to die")
 
 
-def never_answer():
-    """Serves FUSE. Once its request has been read, a process waits whatever signal it gets."""
-    os.mknod("/dev/fuse", stat.S_IFCHR | 0o600, os.makedev(10, 229))
-    _MOUNT.mkdir()
-    fuse = os.open("/dev/fuse", os.O_RDWR)
+def hold_a_file_on_a_dead_mount(node):
+    """Returns the process. stat(2) on its descriptor never returns."""
+    mount = DeadMount(node, _GETATTR)
+    program = (
+        "import os, sys, time; os.open(sys.argv[1], 0); print('open', flush=True); time.sleep(600)"
+    )
+    process = node.start(sys.executable, "-c", program, mount.file)
+    process.await_output("open")
+    node.start("stat", "-L", f"/proc/{process.pid}/fd/3")
+    mount.await_victim()
+    return process
+
+
+def serve_until(directory, last_operation):
+    device = f"{directory}.fuse"
+    os.mknod(device, stat.S_IFCHR | 0o600, os.makedev(10, 229))
+    fuse = os.open(device, os.O_RDWR)
     options = f"fd={fuse},rootmode=40755,user_id=0,group_id=0,allow_other"
-    linux.mount("stuck", _MOUNT, "fuse", options=options)
-    [unique] = struct.unpack_from("=Q", os.read(fuse, 1 << 20), 8)
-    protocol_version = struct.pack("=II", 7, 22).ljust(24, b"\0")
-    os.write(fuse, struct.pack("=IiQ", 16 + len(protocol_version), 0, unique) + protocol_version)
-    print("mounted", flush=True)
-    os.read(fuse, 1 << 20)
-    print("caught", flush=True)
-    signal.pause()
+    linux.mount("stuck", Path(directory), "fuse", options=options)
+    # Nothing in these may be cached, so every stat(2) asks again.
+    attributes = struct.pack("=6Q3I2I", 2, *[0] * 8, stat.S_IFREG | 0o666, 1).ljust(88, b"\0")
+    answers = {
+        _INIT: struct.pack("=II", 7, 22).ljust(24, b"\0"),
+        _LOOKUP: struct.pack("=4Q2I", 2, 0, 3600, 0, 0, 0) + attributes,
+        _OPEN: bytes(16),
+    }
+    while True:
+        operation, unique = struct.unpack_from("=IQ", os.read(fuse, 1 << 20), 4)
+        if operation == last_operation:
+            print("caught", flush=True)
+            signal.pause()
+        if operation not in (_FORGET, _INTERRUPT):
+            answer = answers.get(operation, b"")
+            error = 0 if operation in answers else -errno.ENOSYS
+            os.write(fuse, struct.pack("=IiQ", 16 + len(answer), error, unique) + answer)
+        if operation == _INIT:
+            print("mounted", flush=True)

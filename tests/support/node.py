@@ -189,6 +189,21 @@ class Node:
         [minors] = opened(self.output(PROBE, *devices, user=user, **options))
         return minors
 
+    def hold(self, device, user="alice", before="", **options):
+        """A process that keeps a GPU open."""
+        script = f"{before}\nexec 9<>{device}; exec sleep 600"
+        process = self.start("sh", "-ec", script, user=user, **options)
+        until(lambda: self.read(f"/proc/{process.pid}/comm") == "sleep\n", f"{device} to be opened")
+        return process
+
+    def await_waiter(self, name):
+        until(
+            lambda: name in [each["name"] for each in self.status()["waiting"]], f"{name} to wait"
+        )
+
+    def parent_of(self, pid):
+        return int(self.read(f"/proc/{pid}/stat").rpartition(")")[2].split()[1])
+
     def is_alive(self, pid):
         try:
             return self.read(f"/proc/{pid}/stat").rpartition(")")[2].split()[0] != "Z"
@@ -204,7 +219,7 @@ def _write(path, content, mode):
 
 def _furnish():
     os.umask(0o022)
-    for database, line in (("passwd", "{0}:x:{1}:{1}::/:/bin/sh"), ("group", "{0}:x:{1}:")):
+    for database, line in (("passwd", "{0}:*:{1}:{1}::/:/bin/sh"), ("group", "{0}:x:{1}:")):
         path = Path("/etc", database)
         kept = [each for each in path.read_text().splitlines() if each.split(":")[0] not in UIDS]
         path.write_text("\n".join([*kept, *(line.format(*each) for each in UIDS.items()), ""]))

@@ -1,5 +1,6 @@
 """A real one-node HTCondor pool on a simulated node, with only loopback for a network."""
 
+import contextlib
 import itertools
 import re
 
@@ -10,6 +11,14 @@ POOL = "/run/pool"
 _PATH = f"{BIN}:{ROOT}/usr/bin:{ROOT}/usr/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
 VERSIONS = ("23", "25")
 DISCOVERY = "MACHINE_RESOURCE_INVENTORY_GPUs = $(LIBEXEC)/condor_gpu_discovery -simulate:2,4"
+
+STATIC_SLOTS = """
+    SLOT_TYPE_1_PARTITIONABLE = false
+    NUM_SLOTS_TYPE_1 = 2
+    SLOT_TYPE_1 = cpus=1, GPUs=2
+"""
+# For a job's script. Without the guard it holds one GPU, which may not be its own.
+HOLD_A_GPU = "exec 9<>/dev/nvidia$(probe | sed 's/.* //')"
 
 _CONFIGURATION = f"""
 RELEASE_DIR = {ROOT}/usr
@@ -57,7 +66,13 @@ ENVIRONMENT_VALUE_FOR_UnAssignedGPUs = 10000
 # Off unless a test says so: every denial must be gpufence's.
 STARTER_HIDE_GPU_DEVICES = false
 
+SSH_TO_JOB_SSHD = {ROOT}/usr/sbin/sshd
+SSH_TO_JOB_SSH = {ROOT}/usr/bin/ssh
+SSH_TO_JOB_SSH_KEYGEN = {ROOT}/usr/bin/ssh-keygen
+SSH_TO_JOB_SSHD_CONFIG_TEMPLATE = {POOL}/sshd_config
+
 # Be quick.
+SSH_TO_JOB_SSH_KEYGEN_ARGS = "-N '' -C '' -q -f %f -t ecdsa"
 RUNBENCHMARKS = false
 NEGOTIATOR_INTERVAL = 1
 NEGOTIATOR_CYCLE_DELAY = 1
@@ -71,6 +86,14 @@ JOB_DEFAULT_REQUESTDISK = 1024
 CONDOR_Q_ONLY_MY_JOBS = false
 """
 
+_SSHD_CONFIGURATION = f"""
+HostKey _INSERT_HOST_KEY_
+AuthorizedKeysFile _INSERT_AUTHORIZED_KEYS_FILE_
+StrictModes no
+SshdSessionPath {ROOT}/usr/lib/openssh/sshd-session
+SshdAuthPath {ROOT}/usr/lib/openssh/sshd-auth
+"""
+
 # Or the schedd may run it on the claim of its user's last job, whose slot has that job's GPUs.
 _NO_SLOT_WITH_GPUS = "requirements = TARGET.PartitionableSlot =?= true || (TARGET.GPUs ?: 0) == 0"
 
@@ -79,6 +102,7 @@ _PRELUDE = f"""#!/bin/sh
 PATH=/usr/sbin:/usr/bin:/sbin:/bin
 probe() {{ {PROBE} "$@"; }}
 pause() {{ echo "paused $1"; until [ -e "@DIRECTORY@/go-$1" ]; do sleep 0.05; done; }}
+echo "pid=$$"
 echo "assigned=$_CONDOR_AssignedGPUs"
 echo "visible=${{CUDA_VISIBLE_DEVICES-unset}}"
 """
@@ -101,9 +125,21 @@ class Pool(Node):
             cd {POOL}
             install -d -o condor -g condor log spool execute run lock
         """)
+        self.write(f"{POOL}/sshd_config", _SSHD_CONFIGURATION)
         self.write("/etc/hosts", "127.0.0.1 localhost\n")
         self.write("/etc/condor/condor_config", _CONFIGURATION)
         self.write(f"{POOL}/config.d/50-site", site)
+
+    def __exit__(self, failure, *_):
+        try:
+            if failure is AssertionError:
+                self.print_logs()
+        finally:
+            super().__exit__()
+
+    def print_logs(self):
+        print(self.daemon.peek().stderr if self.daemon else "no daemon")
+        print(self.run("sh", "-c", f"tail -n 30 {POOL}/log/Start* {POOL}/jobs/*/[loe]??").stdout)
 
     def tool(self, *argv, **options):
         return self.output(*argv, env=self.environment, **options)
@@ -129,7 +165,40 @@ class Pool(Node):
         self.integrate()
         self.start_daemon()
         self.start_condor()
+        self.await_ad("GpufenceReady", "true")
         return self
+
+    def ad(self, attribute):
+        """As the collector has it, for the first slot."""
+        ask = (
+            "condor_status",
+            "-af",
+            attribute,
+            "-constraint",
+            "SlotID == 1 && DynamicSlot =!= true",
+        )
+        return self.tool(*ask).strip()
+
+    def await_ad(self, attribute, value):
+        until(lambda: self.ad(attribute) == value, f"{attribute} to be {value!r}", 90)
+
+    def await_idle(self):
+        until(lambda: "Claimed" not in self.tool("condor_status", "-af", "State"), "free slots", 90)
+
+    @property
+    def cron_job(self):
+        return int(self.output("pgrep", "--oldest", "--full", "--", "--startd-cron$"))
+
+    def pid_of(self, daemon):
+        return int(self.output("pgrep", "--oldest", "--exact", f"condor_{daemon}"[:15]))
+
+    @contextlib.contextmanager
+    def stalled(self, *pids):
+        self.output("kill", "-STOP", *pids)
+        try:
+            yield
+        finally:
+            self.run("kill", "-CONT", *pids)
 
     def submit(self, script="probe", user="alice", gpus=1, extra="", files=None):
         directory = f"{POOL}/jobs/{next(self._numbers)}"
@@ -178,12 +247,7 @@ class Job:
         return self.pool.read(path) if self.pool.exists(path) else ""
 
     def await_text(self, name, text):
-        try:
-            until(lambda: text in self.file(name), f"{text!r} in job {self.id}'s {name}", 120)
-        except AssertionError:
-            print(self.file("log"), self.file("out"), self.file("err"), sep="\n")
-            print(self.pool.run("sh", "-c", f"tail -n 30 {POOL}/log/Start*").stdout)
-            raise
+        until(lambda: text in self.file(name), f"{text!r} in job {self.id}'s {name}", 120)
         return self
 
     def paused(self, step=1):
@@ -196,6 +260,28 @@ class Job:
     def finished(self, code=0):
         self.await_text("log", "Job terminated")
         assert f"(return value {code})" in self.file("log"), self.file("out") + self.file("err")
+        return self
+
+    def refused(self, reason):
+        """It went back to the queue before its first instruction."""
+        self.await_text("log", "Job was evicted")
+        assert re.search(f"gpufence: cannot fence this job: .*{reason}", self.file("log")), (
+            self.file("log")
+        )
+        assert "Job terminated" not in self.file("log") and "assigned=" not in self.file("out")
+        return self
+
+    @property
+    def starts(self):
+        return self.file("log").count("Job executing")
+
+    @property
+    def starter(self):
+        return self.pool.parent_of(self.value("pid"))
+
+    def never_again(self):
+        """Once evicted, it stays in the queue."""
+        self.pool.tool("condor_qedit", self.id, "Requirements", "false")
         return self
 
     def value(self, name):

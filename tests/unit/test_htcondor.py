@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from gpufence.errors import RefusedError, SchedulerError
+from gpufence.schedulers import Verdict
 from gpufence.schedulers.htcondor import ads, integrate, starters
 from support.node import UUIDS
 
@@ -71,8 +72,30 @@ def test_only_the_sites_own_list_declares_sharing():
 
 
 def test_a_slot_is_found_by_its_whole_name():
-    with pytest.raises(SchedulerError, match="0 slots named slot1"):
-        ads.find_slot([slot("CUDA0")], "slot1")
+    assert ads.find_slot([slot("CUDA0")], "slot1") is None
+    with pytest.raises(SchedulerError, match="2 slots named slot1_1"):
+        ads.find_slot([slot("CUDA0")] * 2, "slot1_1")
+
+
+def test_an_offline_gpu_is_left_out_only_for_a_job_that_was_matched_without_it():
+    ad = slot("CUDA0,CUDA1", offlinegpus="CUDA0")
+    assert ads.assignment(ad, [ad], GPUS, withheld=["CUDA0"]).gpus == (GPUS[1],)
+    assert ads.assignment(ad, [ad], GPUS).gpus == (GPUS[0], GPUS[1])
+
+
+@pytest.mark.parametrize(
+    ("attributes", "verdict"),
+    [
+        ({"activity": "Suspended"}, Verdict.RUNS),
+        ({"activity": "Retiring"}, Verdict.RUNS),
+        ({"backfillslot": True}, Verdict.YIELDS),
+        ({"state": "Preempting", "activity": "Vacating"}, Verdict.VACATES),
+        ({"state": "Preempting", "activity": "Killing"}, Verdict.IS_KILLED),
+        ({"state": "Unclaimed"}, Verdict.IS_UNKNOWN),
+    ],
+)
+def test_what_a_slots_state_says_of_its_job(attributes, verdict):
+    assert ads.standing(slot("CUDA0", **attributes), [], GPUS).verdict is verdict
 
 
 def test_the_slot_on_a_starters_command_line():
@@ -115,7 +138,10 @@ def test_no_other_cgroup_passes_for_the_jobs(path):
 
 def settings(site):
     text = integrate.configuration(Path("/opt/bin/gpufence-htcondor-wrapper"), site)
-    lines = (line.partition("=") for line in text.splitlines() if not line.startswith("#"))
+    lines = (
+        line.partition("=") for line in text.splitlines() if "WRAPPER" in line or "Disk" in line
+    )
+    lines = (line for line in lines if not line[0].startswith("#"))
     return {name.strip().upper(): value.strip() for name, _, value in lines}
 
 
