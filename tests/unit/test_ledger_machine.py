@@ -194,6 +194,12 @@ class Node(RuleBasedStateMachine):
             assert not clash(one, other)
 
     @invariant()
+    def no_gpu_is_free_while_it_is_held(self):
+        for gpu in GPUS:
+            is_held = any(holder.holds(gpu) for holder in self.holders)
+            assert not is_held or self.ledger.state_of(gpu) is not State.FREE
+
+    @invariant()
     def no_lease_is_lost_or_made_up(self):
         assert {lease.cgroups[0].id for lease in self.ledger} == self.answered.keys()
 

@@ -35,6 +35,7 @@ class Adoption:
         self._ledger = keeper.ledger
         self._scheduler = scheduler
         self._checks_at = 0.0
+        self._is_starting = True  # the first scan is still to come
         self._unknown_since: dict[ProcessId, float] = {}
 
     async def start(self, node_was_open: bool) -> None:
@@ -51,6 +52,7 @@ class Adoption:
                 log.warning(
                     "the running jobs' GPUs are not known yet: %s", str(error) or "no answer"
                 )
+        self._is_starting = False
 
     async def tick(self) -> None:
         leases = [lease for lease in self._ledger.live() if lease.origin == self._scheduler.name]
@@ -141,7 +143,8 @@ class Adoption:
     def _assign(self, lease: Lease, assignment: Assignment) -> None:
         if lease.enforced and not all(map(lease.holds, assignment.gpus)):
             assignment = replace(assignment, gpus=lease.gpus)  # CUDA has numbered these
-        if lease.enforced and lease.gpus and not assignment.gpus:
+        # It may have opened one meanwhile, so a scan must come before the next grant.
+        if not assignment.gpus and not self._is_starting:
             self._end_without_kill(lease, "the job in its cgroup owns no GPU")
             return
         self._ledger.forget(lease.name)

@@ -61,9 +61,9 @@ class Teardowns:
     async def _tear_down(self, lease: Lease) -> None:
         try:
             holders = await self._kill_and_scan(lease)
-        except (GpufenceError, OSError) as error:
+        except Exception as error:  # even after a bug, its GPUs must not hang unexplained
             reason = f"the teardown of {lease} failed: {describe(error)}"
-            log.error("%s", reason)
+            log.error("%s", reason, exc_info=not isinstance(error, GpufenceError | OSError))
             self._ledger.doubt(lease.gpus, reason)
             self._announce(lease)
             await asyncio.sleep(_RETRY_SECONDS)
