@@ -27,6 +27,8 @@
 
 enum {
 	RESTART_SECONDS = 5, /* rides out a restart of the daemon */
+	/* START lets a job without GPUs in at any time, so a quick refusal would be a loop. */
+	REUSED_CGROUP_SECONDS = 3600,
 	RETRY_MILLISECONDS = 50,
 	LINE_SIZE = 16384,
 	EXIT_REFUSED = 125,
@@ -112,10 +114,10 @@ static int exchange(char *reply, size_t size)
 	return error;
 }
 
-static int ask_daemon(char *reply, size_t size)
+static int ask_daemon(int patience_seconds, char *reply, size_t size)
 {
 	const struct timespec pause = { .tv_nsec = RETRY_MILLISECONDS * 1000000L };
-	int retries = RESTART_SECONDS * 1000 / RETRY_MILLISECONDS;
+	int retries = patience_seconds * 1000 / RETRY_MILLISECONDS;
 
 	while (is_enforcing()) {
 		int error = exchange(reply, size);
@@ -161,11 +163,11 @@ static int set_visible_devices(char **arguments, const char *devices)
 }
 
 /* Returns NULL if the job may start, or the reason why not. */
-static const char *fence_job(char **arguments)
+static const char *fence_job(char **arguments, int patience_seconds)
 {
 	static char reply[LINE_SIZE];
 	const char *rest;
-	int error = ask_daemon(reply, sizeof(reply));
+	int error = ask_daemon(patience_seconds, reply, sizeof(reply));
 
 	if (error != 0) {
 		link_describe_failure(error, reply, sizeof(reply));
@@ -203,6 +205,7 @@ static _Noreturn void refuse(const char *what, const char *reason)
 int main(int argc, char **argv)
 {
 	char *site_wrapper = getenv(SITE_WRAPPER);
+	bool has_gpus;
 	int error;
 
 	if (argc < 2) {
@@ -213,8 +216,10 @@ int main(int argc, char **argv)
 	if (strcmp(argv[1], CRON_OPTION) == 0)
 		run_cron();
 
-	if (environment_names_a_gpu() || machine_ad_counts_a_gpu() || cgroup_is_leased()) {
-		const char *reason = fence_job(argv);
+	has_gpus = environment_names_a_gpu() || machine_ad_counts_a_gpu();
+	if (has_gpus || cgroup_is_leased()) {
+		bool can_wait = !has_gpus && !is_ssh_to_job();
+		const char *reason = fence_job(argv, can_wait ? REUSED_CGROUP_SECONDS : RESTART_SECONDS);
 
 		/* Refusing condor_ssh_to_job, which joins a running job, would evict that job. */
 		if (reason != NULL && is_ssh_to_job())

@@ -173,3 +173,17 @@ def test_a_slow_teardown_holds_up_no_other_job(bare):
     bare.await_waiter("b")
     holder.let_go()
     assert release.wait().returncode == newcomer.wait().returncode == 0
+
+
+def test_a_daemon_that_stops_grants_nothing_to_the_waiters_that_it_drops(node):
+    node.grant("a", "0")
+    waiters = [start_run(node, "first", "0,1,2,3", "--wait", "600")]
+    node.await_waiter("first")
+    for gpu in "123":
+        grant = ("grant", "--cgroup", node.cgroup(f"/{gpu}"), "--name", gpu, "--gpus", gpu)
+        waiters.append(node.start(GPUFENCE, *grant, "--wait", "600"))
+        node.await_waiter(gpu)
+    assert "leased GPU 1" not in node.stop_daemon(signal.SIGTERM).stderr
+    assert all("hung up" in each.wait().stderr for each in waiters)
+    node.start_daemon()
+    assert list(node.leases()) == ["a"]

@@ -254,6 +254,20 @@ def test_a_process_stuck_in_its_exit_may_hold_any_gpu_of_its_job_and_none_of_the
     until(lambda: quick.states() == FREE, "the GPUs to return")
 
 
+def test_a_lost_ledger_hides_no_holder_that_will_not_die(quick):
+    shows_it = quick.grant("a", "0")
+    Unkillable(quick, shows_it, "/dev/nvidia2")
+    in_exit = Unkillable(quick, quick.grant("b", "1"), "/dev/nvidia3", in_exit=True)
+    for name in "ab":
+        one_line(quick.gpufence("release", name))
+    quick.stop_daemon()
+    quick.sh("rm /run/gpufence/ledger.json")
+    quick.start_daemon()
+    again = quick.gpufence("grant", "--cgroup", shows_it, "--gpus", "0", "--name", "a")
+    assert "quarantined" in one_line(again)
+    until(lambda: f"pid {in_exit.process.pid} " in str(quick.status()["warnings"]), "a warning")
+
+
 def test_a_process_that_will_not_die_and_holds_no_gpu_quarantines_none(quick):
     Unkillable(quick, quick.grant("a", "0"), "/dev/null")
     quick.output(GPUFENCE, "release", "a")

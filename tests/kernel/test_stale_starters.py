@@ -1,10 +1,11 @@
-"""Moments that a real startd does not give on demand, with root's shells for the daemons."""
+"""Two starters for one slot, and a startd that gives no usable answer."""
 
 import json
 
 import pytest
 
 from support.node import PROBE, WRAPPER, opened, until
+from support.stand_in_startd import answer_as_startd, stand_in_startd
 
 SLOT = {"Name": "slot1_1@node", "State": "Claimed", "JobId": "7.0", "AssignedGPUs": "CUDA0"}
 STARTER = f"""
@@ -20,24 +21,15 @@ STARTER = f"""
 def startd(node):
     """It has an older and a newer starter for one slot, and each starts its job when told."""
     node.cgroup("/htcondor/condor_execute_slot1_1@node")
-    node.write("/run/condor/bin/condor_config_val", "#!/bin/sh\necho /run/address\n", 0o755)
-    node.write("/run/address", "<127.0.0.1:9618>\n")
-    node.write("/run/starter.sh", STARTER)
-    for name in ("condor_startd", "condor_starter"):
-        node.output("install", "-D", "/bin/sh", f"/run/condor/sbin/{name}")
     starters = """
         for age in older newer; do
             /run/condor/sbin/condor_starter /run/starter.sh $age -a slot1_1 &
             until [ -s /run/starter-$age ]; do sleep 0.02; done; sleep 0.05
         done; wait
     """
-    process = node.start("/run/condor/sbin/condor_startd", "-c", starters)
+    process = stand_in_startd(node, starters, STARTER)
     until(lambda: node.run("test", "-s", "/run/starter-newer").returncode == 0, "the starters")
     return process
-
-
-def answer(node, script):
-    node.write("/run/condor/bin/condor_status", f"#!/bin/sh\n{script}\n", 0o755)
 
 
 def start_job(node, startd, age):
@@ -48,7 +40,7 @@ def start_job(node, startd, age):
 @pytest.mark.parametrize("has_starter_pid", [True, False])
 def test_an_old_starter_cannot_claim_its_successors_gpus(node, startd, has_starter_pid):
     ad = {**SLOT, "StarterPid": int(node.read("/run/starter-newer"))} if has_starter_pid else SLOT
-    answer(node, f"echo '{json.dumps([ad])}'")
+    answer_as_startd(node, f"echo '{json.dumps([ad])}'")
     assert "slot1_1 has passed to another job" in start_job(node, startd, "older")
     assert opened(start_job(node, startd, "newer")) == [{2}]
 
@@ -63,6 +55,6 @@ def test_an_old_starter_cannot_claim_its_successors_gpus(node, startd, has_start
     ],
 )
 def test_without_the_startds_word_no_job_starts(node, startd, script, words):
-    answer(node, script)
+    answer_as_startd(node, script)
     output = start_job(node, startd, "newer")
     assert words in output and opened(output) == []

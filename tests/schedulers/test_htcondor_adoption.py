@@ -1,7 +1,7 @@
 """The daemon's first start on a busy node."""
 
 from support.node import ALL, GPUFENCE, PROBE, UUIDS, one_line, opened, until
-from support.pool import HOLD_A_GPU, Pool
+from support.pool import CHECKPOINTING, HOLD_A_GPU, RESTARTS_ONCE, Pool
 
 KEEP_PROBING = f"(while :; do {PROBE} >>@DIRECTORY@/probes; done) & {HOLD_A_GPU}; pause 1"
 
@@ -28,6 +28,15 @@ def test_running_jobs_are_adopted_and_lose_nothing(version):
         probes = opened(old.file("probes"))
         assert len(probes) > 10 and all(minors == ALL for minors in probes)
         until(lambda: pool.states() == ["free"] * 4, "the adopted lease to end")
+
+
+def test_an_adopted_job_keeps_its_gpus_over_a_restart_from_its_checkpoint(version):
+    with Pool(version) as pool:
+        pool.start_condor()
+        job = pool.submit(RESTARTS_ONCE, extra=CHECKPOINTING).await_text("probes", "opened")
+        pool.start_daemon()
+        assert opened(job.resume().finished().file("probes")) == [ALL] * 2 and job.starts == 1
+        assert pool.submit(gpus=0).finished().opened == [set()]
 
 
 def test_while_the_startd_is_silent_an_adopted_job_might_own_any_gpu(version):

@@ -4,7 +4,7 @@ import signal
 
 from support.faults import Unkillable
 from support.node import GPUFENCE, PROBE, WRAPPER, one_line, opened, until
-from support.pool import HOLD_A_GPU, Pool
+from support.pool import CHECKPOINTING, HOLD_A_GPU, RESTARTS_ONCE, Pool
 
 
 def test_with_the_daemon_killed_running_jobs_keep_their_gpus_and_nobody_gains_one(pool):
@@ -83,12 +83,7 @@ def test_a_damaged_ledger_is_rebuilt_with_its_jobs_and_kills_nothing(pool):
 
 
 def test_a_restart_from_a_checkpoint_that_cannot_be_fenced_is_requeued(pool):
-    script = (
-        "cd @DIRECTORY@; probe >>probes; echo paused 1 >>out; [ -e go-1 ] || { pause 1; exit 85; }"
-    )
-    job = pool.submit(
-        script, extra="checkpoint_exit_code = 85\nshould_transfer_files = YES"
-    ).paused()
+    job = pool.submit(RESTARTS_ONCE, extra=CHECKPOINTING).await_text("probes", "opened")
     pool.stop_daemon()
     job.resume().await_text("log", "cannot fence this job")
     assert len(opened(job.file("probes"))) == 1 and "Job terminated" not in job.file("log")
@@ -109,7 +104,9 @@ def test_the_next_job_in_a_reused_cgroup_inherits_neither_grant_nor_kill(version
             return pool.run("pgrep", "-u", "bob", "-f", f"^{WRAPPER}").stdout.strip()
 
         successor = pool.submit("probe; grep 0:: /proc/self/cgroup", "bob", gpus=0)
-        with pool.stalled(until(waiting_wrapper, "the next job", 90)):
+        wrapper = until(waiting_wrapper, "the next job", 90)
+        pool.output("sleep", "6")  # a GPU job would have been refused by now
+        with pool.stalled(wrapper):
             pool.start_daemon()
             until(lambda: "quarantined" in pool.states(), "the quarantine")
         assert successor.finished().opened == [set()]

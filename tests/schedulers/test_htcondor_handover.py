@@ -2,8 +2,16 @@
 
 import pytest
 
-from support.node import ALL, GPUFENCE, until
-from support.pool import DISCOVERY, HOLD_A_GPU, POOL, STATIC_SLOTS, Pool
+from support.node import ALL, GPUFENCE, opened, until
+from support.pool import (
+    CHECKPOINTING,
+    DISCOVERY,
+    HOLD_A_GPU,
+    POOL,
+    RESTARTS_ONCE,
+    STATIC_SLOTS,
+    Pool,
+)
 
 BY_RANK = """
     ALLOW_PSLOT_PREEMPTION = true
@@ -127,14 +135,23 @@ def test_a_suspended_job_keeps_its_gpus(version):
         assert job.resume().finished().opened == [ALL] and job.starts == 1
 
 
-def test_a_job_that_an_admin_preempts_is_vacated_and_runs_again(pool):
-    job = pool.submit("trap 'echo told >@DIRECTORY@/told; exit 1' TERM; pause 1", gpus=4).paused()
-    assert (
-        pool.output(GPUFENCE, "run", "--gpus", "0", "--preempt", "sh", "-c", who_lives([job]))
-        == "alive=0\n"
-    )
-    assert job.file("told")
-    assert "Job was evicted" in job.resume().finished().file("log")
+def test_an_admins_preemption_touches_no_other_job(pool):
+    victim = pool.submit("trap 'exit 7' TERM; pause 1").paused()
+    others = [pool.submit("pause 1", "bob", gpus=gpus).paused() for gpus in (1, 0)]
+    preempt = ("run", "--gpus", victim.value("assigned"), "--preempt")
+    assert pool.output(GPUFENCE, *preempt, "sh", "-c", who_lives([victim])) == "alive=0\n"
+    victim.finished(7)
+    assert [job.resume().finished().starts for job in others] == [1, 1]
+
+
+def test_a_restart_from_a_checkpoint_loses_its_gpus_to_no_waiter_and_no_quarantine(pool):
+    job = pool.submit(RESTARTS_ONCE, gpus=4, extra=CHECKPOINTING).await_text("probes", "opened")
+    waiter = pool.start(GPUFENCE, "run", "--name", "w", "--gpus", "0", "--wait", "99", "sleep", "1")
+    pool.await_waiter("w")
+    pool.output(GPUFENCE, "quarantine", "1", "--reason", "test")
+    assert opened(job.resume().finished().file("probes")) == [ALL] * 2 and job.starts == 1
+    assert waiter.wait().returncode == 0
+    pool.output(GPUFENCE, "resume", "1")
 
 
 @pytest.mark.parametrize("version", ["25"], indirect=True)
@@ -150,15 +167,10 @@ def test_a_gpu_that_the_site_divides_is_shared_and_one_sharers_end_spares_the_ot
         assert stays.resume().finished().opened == [{2}]
 
 
-def test_a_starter_that_outlives_its_startd_loses_its_gpus_to_the_next_startds_job(version):
-    with Pool(version, "MASTER_BACKOFF_CONSTANT = 1\nUSE_PROCD = false") as pool:
-        pool.configure("[handover]\ngrace_seconds = 1")
-        old = pool.start_fenced().submit(f"{HOLD_A_GPU}; pause 1", gpus=4).paused().never_again()
-        with pool.stalled(old.starter):
-            with pool.stalled(pool.master.pid):
-                pool.output("kill", "-KILL", pool.pid_of("startd"))
-                pool.stop_daemon()
-                pool.start_daemon()
-                assert list(pool.leases()) == [old.id] and pool.is_alive(old.value("pid"))
-            newcomer = pool.submit(f"{who_lives([old])}; probe", "bob", gpus=4).finished()
-        assert newcomer.value("alive") == "0" and newcomer.opened == [ALL]
+def test_after_a_crash_of_the_startd_its_jobs_are_gone_before_the_next_startds(version):
+    with Pool(version, "MASTER_BACKOFF_CONSTANT = 1") as pool:
+        orphaning = f"({HOLD_A_GPU}; env -i setsid sleep 600 & echo orphan=$!); pause 1"
+        old = pool.start_fenced().submit(orphaning, gpus=4).paused().never_again()
+        pool.output("kill", "-KILL", pool.pid_of("startd"))
+        check = f"grep -qs 'State:.[^Z]' /proc/{old.value('orphan')}/status || probe"
+        assert pool.submit(check, "bob", gpus=4).finished().opened == [ALL]

@@ -117,11 +117,3 @@ def test_a_job_that_asks_for_no_gpu_gets_those_of_a_reused_claim(pool):
         second = pool.submit(gpus=0, extra="requirements = true")
         first.resume().finished()
         assert second.finished().opened == [second.minors] == [first.minors]
-
-
-def test_a_job_that_restarts_from_its_own_checkpoint_keeps_its_gpu(pool):
-    script = "cd @DIRECTORY@; probe >>probes; [ -e again ] || { touch again; exit 85; }"
-    checkpointing = "checkpoint_exit_code = 85\nshould_transfer_files = YES"
-    job = pool.submit(script, extra=checkpointing).finished()
-    assert opened(job.file("probes")) == [job.minors] * 2
-    assert job.file("log").count("Job executing") == 1

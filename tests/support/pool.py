@@ -17,6 +17,13 @@ STATIC_SLOTS = """
     NUM_SLOTS_TYPE_1 = 2
     SLOT_TYPE_1 = cpus=1, GPUs=2
 """
+CHECKPOINTING = "checkpoint_exit_code = 85\nshould_transfer_files = YES"
+# It probes before and after. The sleep stands for the time that a program takes to load CUDA.
+RESTARTS_ONCE = """
+    cd @DIRECTORY@
+    if [ -e go-1 ]; then sleep 2; probe >>probes; exit; fi
+    probe >>probes; pause 1; exit 85
+"""
 # For a job's script. Without the guard it holds one GPU, which may not be its own.
 HOLD_A_GPU = "exec 9<>/dev/nvidia$(probe | sed 's/.* //')"
 

@@ -115,7 +115,8 @@ async def _serve(config: Config) -> None:
                 log.warning("%s", warning)
             # Each by itself, so that a slow scan or scheduler stops no other.
             work = (*map(_repeat, (tick, inspector.tick, adoption.tick)), stop.wait())
-            await next(asyncio.as_completed(work))  # a timer ends only with a bug
+            with contextlib.closing(handovers):
+                await next(asyncio.as_completed(work))  # a timer ends only with a bug
     log.info("stopped; the guard stays as it is")
 
 

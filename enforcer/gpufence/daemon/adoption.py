@@ -16,6 +16,7 @@ from ..node.cgroups import Hierarchy
 from ..node.members import find_daemon, members
 from ..schedulers import Assignment, Job, Scheduler, Standing, Verdict
 from . import lookups
+from .events import logging_errors
 from .keeper import Keeper
 
 # Jobs wait in their hooks meanwhile, and give up after 5 seconds.
@@ -37,6 +38,7 @@ class Adoption:
         self._checks_at = 0.0
         self._is_starting = True  # the first scan is still to come
         self._unknown_since: dict[ProcessId, float] = {}
+        keeper.after_each_commit(self._follow_restarts)
 
     async def start(self, node_was_open: bool) -> None:
         """Before the guard is armed. On a node that was closed, a job with no lease gets none."""
@@ -80,6 +82,18 @@ class Adoption:
         if lease and lease.origin == "recovered" and lease.state is State.LEASED:
             self._end_without_kill(lease, f"its cgroup has passed to the job in {job.slot}")
             self._keeper.reconcile()
+
+    def _follow_restarts(self) -> None:
+        """A job from before gpufence has no hook to tell us of its new cgroup."""
+        for lease in self._ledger.live():
+            if lease.enforced or lease.origin != self._scheduler.name:
+                continue
+            for old in lease.cgroups:
+                with logging_errors(), contextlib.suppress(RefusedError):
+                    new = self._hierarchy.look_up(old.path)
+                    if new != old and not self._scheduler.has_successor(lease):
+                        self._ledger.add_cgroup(lease.name, new)
+                        self._keeper.reconcile()
 
     def _end_disowned(self, since: Mapping[ProcessId, float], now: float) -> None:
         """It takes two answers in a row, and the grace."""

@@ -15,7 +15,7 @@ from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..node.members import find_daemon, members
 from ..schedulers import Scheduler
-from .events import exit_of, first_exit_of, in_background, logging_errors
+from .events import exit_of, first_exit_of, in_background
 from .keeper import Keeper
 
 _START_POLL_SECONDS = 0.05
@@ -52,8 +52,13 @@ class Handovers:
         self._schedulers = schedulers
         self._requests: dict[Waiter, _Request] = {}
         self._alarm: asyncio.TimerHandle | None = None
+        self._is_closed = False
         self.now = asyncio.get_running_loop().time
         keeper.after_each_commit(self.advance)
+
+    def close(self) -> None:
+        """Before waiters are dropped: one that left would let in another that gets no answer."""
+        self._is_closed = True
 
     def waiter(self, lease: Lease, wait: float) -> Waiter:
         """It waits that long for live holders, and in any case for a teardown under way."""
@@ -92,7 +97,7 @@ class Handovers:
             self.advance()
 
     def advance(self) -> None:
-        if not self._ledger.waiters:
+        if self._is_closed or not self._ledger.waiters:
             return
         decisions = self._ledger.advance(self.now(), self._keeper.enforcing)
         admitted = []
@@ -168,7 +173,7 @@ class Handovers:
         # Its owner may be about to start it.
         while is_still_on() and victim.owner and not self._processes(victim):
             await asyncio.sleep(_START_POLL_SECONDS)
-        if is_still_on() and not await self._vacated_by_scheduler(victim) and is_still_on():
+        if is_still_on():
             for process in self._processes(victim):
                 processes.kill(process, signal.SIGTERM)
                 processes.kill(process, signal.SIGCONT)  # or a stopped one would never hear it
@@ -177,14 +182,6 @@ class Handovers:
         if is_still_on():
             waiter.evictions[victim.name] = self.now()
             self.advance()
-
-    async def _vacated_by_scheduler(self, victim: Lease) -> bool:
-        """So that it requeues the job, and does not take the signal for the job's own end."""
-        if scheduler := self._schedulers.get(victim.origin):
-            with logging_errors():
-                await scheduler.vacate(victim)
-                return True
-        return False
 
     def _processes(self, lease: Lease) -> list[ProcessId]:
         found = [each for cgroup in lease.cgroups for each in members(self._hierarchy, cgroup)]

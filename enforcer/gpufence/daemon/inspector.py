@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 class Inspector:
     def __init__(self, keeper: Keeper) -> None:
         self.unreadable: list[Holder] = []  # the last scan could not see into them
+        self._were_opaque: set[ProcessId] = set()
         self._keeper = keeper
         self._ledger = keeper.ledger
         self._scanner = _ScannerChild()
@@ -87,8 +88,11 @@ class Inspector:
         self._rests_until = time.monotonic() + min(rest, _MOST_REST_SECONDS)
         holders = await self._with_user_names(holders)
         holders = [holder for holder in holders if processes.is_alive(holder.process)]
-        self.unreadable = [holder for holder in holders if holder.opaque and not holder.dying]
         self._ledger.judge(holders, gpus, self._keeper.is_exempt)
+        # An exit takes a moment. One that two scans have met is stuck.
+        opaque = [holder for holder in holders if holder.opaque]
+        self.unreadable = [h for h in opaque if not h.dying or h.process in self._were_opaque]
+        self._were_opaque = {holder.process for holder in opaque}
         return holders
 
     async def _with_user_names(self, holders: list[Holder]) -> list[Holder]:

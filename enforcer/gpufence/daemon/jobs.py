@@ -131,7 +131,10 @@ class Jobs:
         if both := [each for each in lasting if verdict_on(each.holder) is Verdict.RUNS]:
             raise BlockedError(both, "; the scheduler gave it to both")
         for holder in (each.holder for each in lasting if each.holder):
+            is_over = not any(map(self._hierarchy.exists, holder.cgroups))
             match verdict_on(holder):
+                case Verdict.IS_KILLED | Verdict.IS_UNKNOWN | Verdict.VACATES if is_over:
+                    self._evict(holder, waiter, now)
                 case Verdict.IS_KILLED if holder.enforced:
                     self._evict(holder, waiter, now + min(self._grace, _OWN_KILL_SECONDS))
                 case Verdict.IS_UNKNOWN if holder.enforced:

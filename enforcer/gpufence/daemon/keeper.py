@@ -126,12 +126,15 @@ class Keeper:
             self._owner_watches[owner] = in_background(watch(owner))
 
     def _end_finished_leases(self) -> bool:
-        """An empty cgroup is no end: a scheduler's job can sit idle between steps."""
+        """An empty cgroup is no end: a scheduler's job can sit idle between steps.
+
+        Nor is a removed one, for a job with a slot: it gets a new one to restart from a checkpoint.
+        """
         live = self.ledger.live()
         for lease in live:
             with logging_errors():
                 if lease.owner and not processes.is_alive(lease.owner):
                     self.end(lease, f"its owner, pid {lease.owner.pid}, exited")
-                elif not any(map(self._hierarchy.exists, lease.cgroups)):
+                elif lease.slot is None and not any(map(self._hierarchy.exists, lease.cgroups)):
                     self.end(lease, "its cgroup was removed")
         return len(self.ledger.live()) < len(live)

@@ -22,7 +22,7 @@ def among_quarantines(wanted: Lease, quarantines: Iterable[Quarantine]) -> Itera
     for quarantine in quarantines:
         # A cgroup may be granted the GPU that only its own processes hold.
         holders = quarantine.holders
-        if holders and all(wanted.covers(each.cgroup) and not each.job for each in holders):
+        if holders and all(wanted.covers(h.cgroup) and not (h.job or h.dying) for h in holders):
             continue
         for gpu in filter(quarantine.covers, _exclusive_gpus(wanted)):
             yield Obstacle(_cannot(wanted, gpu, f"it is quarantined: {quarantine.reason}"), gpu)

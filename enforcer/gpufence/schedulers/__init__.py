@@ -56,8 +56,8 @@ class Scheduler(Protocol):
     ) -> dict[ProcessId, Standing]:
         """By owner. Raises SchedulerError: silence is never taken for the end of a job."""
 
-    async def vacate(self, lease: Lease) -> None:
-        """Asks the scheduler to evict a job."""
+    def has_successor(self, lease: Lease) -> bool:
+        """Whether a later job has its slot, and so may have its cgroup's name."""
 
     def running_jobs(self) -> list[Job]:
         """Those past their hook, once for each of their cgroups. It needs no scheduler's answer."""

@@ -86,24 +86,20 @@ class Htcondor:
                 )
         return found
 
-    async def vacate(self, lease: Lease) -> None:
-        startd, ad = await self._ask_about(lease.owner)
-        if startd is None or ad is None:
-            raise SchedulerError(f"the startd does not know {lease}")
-        await startd.vacate(ad["name"])
+    def has_successor(self, lease: Lease) -> bool:
+        startd = self.startd_of(lease.owner) if lease.owner else None
+        if not (startd and lease.owner and lease.slot):
+            return True
+        return starters.has_successor(lease.owner, startd.process, lease.slot)
 
     async def gpu_user(self, starter: ProcessId) -> str | None:
         """Whose job a starter runs, as ads name them, if its slot is claimed and has GPUs."""
-        _, ad = await self._ask_about(starter)
+        if (startd := self.startd_of(starter)) is None:
+            return None
+        slot = starters.slot_name(processes.command_line(starter))
+        ad = _own_ad(starter, slot, startd, await startd.slot_ads(slot))
         is_gpu_job = ad and ad.get("state") == "Claimed" and ads.has_gpus(ad)
         return str(ad.get("remoteowner")) if ad and is_gpu_job else None
-
-    async def _ask_about(self, starter: ProcessId | None) -> tuple[Startd | None, ads.Ad | None]:
-        startd = self.startd_of(starter) if starter else None
-        if starter is None or startd is None:
-            return None, None
-        slot = starters.slot_name(processes.command_line(starter))
-        return startd, _own_ad(starter, slot, startd, await startd.slot_ads(slot))
 
     def _living(self) -> list[Startd]:
         return [each for each in self._startds.values() if processes.is_alive(each.process)]

@@ -49,9 +49,6 @@ class Startd:
         """It returns before the startd has, and does not say whether the startd obeyed."""
         await self._run("condor_reconfig", "-addr", await self._address(), "-startd")
 
-    async def vacate(self, slot_name: str) -> None:
-        await self._run("condor_vacate", "-addr", await self._address(), "-name", slot_name)
-
     async def _address(self) -> str:
         if self._address_file is None or not self._address_file.exists():
             pairs = itertools.pairwise(processes.command_line(self.process))
