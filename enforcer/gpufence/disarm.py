@@ -1,11 +1,13 @@
 """The off switch. It needs no daemon, and signals no job."""
 
+import asyncio
 import os
 
-from . import paths, store
-from .errors import GpufenceError, NodeError
+from . import store
+from .errors import GpufenceError, NodeError, describe, warn
 from .fence import remove_guard
 from .model import Lease
+from .schedulers.htcondor import offline
 
 
 def disarm() -> tuple[bool, list[Lease]]:
@@ -23,11 +25,8 @@ def disarm() -> tuple[bool, list[Lease]]:
     return was_armed, [lease for lease in live if lease.enforced and lease.gpus]
 
 
-def let_htcondor_have_all_gpus() -> bool:
-    """Whether any was offline. A running daemon tells the startd; a dead or hung one cannot."""
+def put_gpus_back_online() -> None:
     try:
-        listed = paths.HTCONDOR_OFFLINE.read_bytes()
-    except FileNotFoundError:
-        return False
-    paths.HTCONDOR_OFFLINE.unlink(missing_ok=True)
-    return bool(listed)
+        asyncio.run(offline.clear_all())
+    except (GpufenceError, OSError) as error:
+        warn(f"GPUs stay offline in HTCondor until condor_reconfig -startd: {describe(error)}")

@@ -34,6 +34,8 @@ def resolve(entry: str, gpus: Sequence[Gpu]) -> Gpu:
 
 
 def find(entry: str, gpus: Sequence[Gpu]) -> Gpu:
+    if "," in entry:
+        raise UnusableGpuError(f"name one GPU at a time, not {entry!r}")
     if is_mig(entry):
         raise UnusableGpuError(f"{entry!r} is a MIG instance, and gpufence leases whole GPUs only")
     found = matches(entry, gpus)

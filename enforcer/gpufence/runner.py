@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pwd
+import shutil
 import signal
 from collections.abc import Sequence
 
@@ -29,6 +30,9 @@ def run(
     account = None if user is None else _account(user)
     name = f"run-{os.getpid()}" if name is None else name
     uid = account.pw_uid if account else os.getuid()
+    if preempt and not (shutil.which(command[0]) or os.path.exists(command[0])):
+        warn(f"cannot run {command[0]}: no such command, so nobody is evicted")
+        return children.EXIT_NOT_FOUND
     children.let_interrupts_kill()
     request = protocol.Run(name=name, gpus=gpus, share=share, wait=wait, preempt=preempt, uid=uid)
     grant = client.ask(request)

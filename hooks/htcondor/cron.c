@@ -15,7 +15,7 @@
 
 #include "link.h"
 
-enum { RETRY_MILLISECONDS = 500, LINE_SIZE = 4096 };
+enum { RETRY_MILLISECONDS = 500, SILENCE_SECONDS = 15, LINE_SIZE = 4096 };
 
 static void make_inert(char *text)
 {
@@ -39,7 +39,8 @@ static bool relay(char *problem, size_t size)
 	bool has_relayed = false;
 	int error = link_request(&link, "watch-htcondor-ad");
 
-	while (error == 0 && (error = link_read_line(&link, line, sizeof(line))) == 0 &&
+	while (error == 0 &&
+	       (error = link_read_line(&link, SILENCE_SECONDS, line, sizeof(line))) == 0 &&
 	       (refusal = after_prefix(line, "refused ")) == NULL) {
 		publish(line);
 		has_relayed = true;

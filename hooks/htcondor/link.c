@@ -15,10 +15,7 @@
 #define MODE_PATH RUN_DIRECTORY "/mode"
 #define FAILURE_PATH RUN_DIRECTORY "/failure"
 
-enum {
-	SILENCE_SECONDS = 60, /* a daemon that is at work sends a space every 5 */
-	OPTIONAL_ANSWER_SECONDS = 7,
-};
+enum { OPTIONAL_ANSWER_SECONDS = 7 };
 
 const char *after_prefix(const char *text, const char *prefix)
 {
@@ -84,7 +81,7 @@ static void drop(struct link *link, size_t count)
 }
 
 /* It waits a second at a time, so that disarm frees the jobs that a hung daemon holds up. */
-int link_read_line(struct link *link, char *line, size_t size)
+int link_read_line(struct link *link, int silence_seconds, char *line, size_t size)
 {
 	int silent = 0;
 
@@ -111,7 +108,7 @@ int link_read_line(struct link *link, char *line, size_t size)
 			return ECONNRESET;
 		} else if (errno != EAGAIN && errno != EINTR) { /* EINTR: the job was suspended */
 			return errno;
-		} else if (++silent >= (is_enforcing() ? SILENCE_SECONDS : OPTIONAL_ANSWER_SECONDS)) {
+		} else if (++silent >= (is_enforcing() ? silence_seconds : OPTIONAL_ANSWER_SECONDS)) {
 			return ETIMEDOUT;
 		}
 	}

@@ -24,9 +24,12 @@ struct link {
 	char buffer[16384];
 };
 
-/* Each returns 0 or an errno. Close the link whatever they return. */
+/*
+ * Each returns 0 or an errno. Close the link whatever they return. A daemon that is at work breaks
+ * the silence every 5 seconds.
+ */
 int link_request(struct link *link, const char *operation);
-int link_read_line(struct link *link, char *line, size_t size);
+int link_read_line(struct link *link, int silence_seconds, char *line, size_t size);
 void link_close(struct link *link);
 
 void link_describe_failure(int error, char *text, size_t size);

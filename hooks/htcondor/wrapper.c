@@ -27,8 +27,8 @@
 
 enum {
 	RESTART_SECONDS = 5, /* rides out a restart of the daemon */
-	/* START lets a job without GPUs in at any time, so a quick refusal would be a loop. */
-	REUSED_CGROUP_SECONDS = 3600,
+	OUTAGE_SECONDS = 600,
+	SILENCE_SECONDS = 60, /* of a daemon that hangs */
 	RETRY_MILLISECONDS = 50,
 	LINE_SIZE = 16384,
 	EXIT_REFUSED = 125,
@@ -109,7 +109,7 @@ static int exchange(char *reply, size_t size)
 	int error = link_request(&link, "fence-htcondor-job");
 
 	if (error == 0)
-		error = link_read_line(&link, reply, size);
+		error = link_read_line(&link, SILENCE_SECONDS, reply, size);
 	link_close(&link);
 	return error;
 }
@@ -182,6 +182,17 @@ static const char *fence_job(char **arguments, int patience_seconds)
 	return rest != NULL ? rest : reply;
 }
 
+/*
+ * A new GPU job is better off on another node. But START would let a job without GPUs straight
+ * back in, and one that restarts from its checkpoint would lose its place.
+ */
+static int seconds_to_await_daemon(bool has_gpus)
+{
+	bool has_run_here = is_set(getenv("_CONDOR_JOB_PIDS"));
+
+	return (has_gpus && !has_run_here) || is_ssh_to_job() ? RESTART_SECONDS : OUTAGE_SECONDS;
+}
+
 /* Makes the starter requeue the job, with the reason in its log, instead of completing it. */
 static _Noreturn void refuse(const char *what, const char *reason)
 {
@@ -218,8 +229,7 @@ int main(int argc, char **argv)
 
 	has_gpus = environment_names_a_gpu() || machine_ad_counts_a_gpu();
 	if (has_gpus || cgroup_is_leased()) {
-		bool can_wait = !has_gpus && !is_ssh_to_job();
-		const char *reason = fence_job(argv, can_wait ? REUSED_CGROUP_SECONDS : RESTART_SECONDS);
+		const char *reason = fence_job(argv, seconds_to_await_daemon(has_gpus));
 
 		/* Refusing condor_ssh_to_job, which joins a running job, would evict that job. */
 		if (reason != NULL && is_ssh_to_job())

@@ -47,7 +47,9 @@ def test_sharing_needs_both_sides_and_one_sharers_end_spares_the_other(node):
 
 def test_a_waiter_gets_the_gpu_after_the_holder_is_gone(node):
     holder = node.hold("/dev/nvidia2", cgroup=node.grant("a", "0"))
-    assert "still owns it" in one_line(start_run(node, "b", "0", "--wait", "0.2").wait(), 125)
+    assert "owns it; waited 0.2 s" in one_line(
+        start_run(node, "b", "0", "--wait", "0.2").wait(), 125
+    )
     waiter = start_run(node, "b", "0", "--wait", "60", script=state_of(holder.pid))
     node.await_waiter("b")
     assert holder.running and ["b", "root", "0", "waiting"] in [
@@ -130,17 +132,20 @@ def test_nobody_is_evicted_for_a_request_that_cannot_be_met(quick):
     quick.output(GPUFENCE, "quarantine", "1", "--reason", "ECC errors")
     assert "ECC errors" in one_line(start_run(quick, "b", "0,1", "--preempt").wait(), 125)
     assert "is taken" in one_line(start_run(quick, "a", "0", "--preempt").wait(), 125)
+    assert "pyhton" in one_line(quick.gpufence("run", "--gpus", "0", "--preempt", "pyhton"), 127)
     assert victim.running
 
 
 def test_nobody_is_killed_for_a_request_that_is_gone(bare):
-    bare.configure("[handover]\ngrace_seconds = 4")
+    bare.configure("[handover]\ngrace_seconds = 10")
     bare.start_daemon()
     victim = bare.hold("/dev/nvidia2", before=STUBBORN, cgroup=bare.grant("a", "0"))
     preemptor = start_run(bare, "b", "0", "--preempt")
     until(lambda: bare.leases()["a"]["evicted_for"] == "b", "the eviction")
+    assert "job b (root) is waiting" in one_line(start_run(bare, "c", "0", "--preempt").wait(), 125)
+    assert "no lease yet" in one_line(bare.gpufence("release", "b"))
     preemptor.signal(signal.SIGKILL)
-    bare.output("sleep", "4.5")
+    bare.output("sleep", "10")
     assert victim.running and bare.leases()["a"]["evicted_for"] is None
 
 

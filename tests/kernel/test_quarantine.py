@@ -307,6 +307,8 @@ def test_bad_input_to_quarantine_gets_one_line_and_loses_nothing(node):
     node.output(GPUFENCE, "quarantine", "1", "--reason", "two\nlines \x1b[2J")
     assert "two\\nlines \\x1b[2J" in node.output(GPUFENCE, "status")
     assert "unknown GPU '9'" in one_line(node.gpufence("quarantine", "9", "--reason", "x"))
+    assert "one GPU at a time" in one_line(node.gpufence("resume", "1,2"))
+    assert "reason: two" in node.output(GPUFENCE, "quarantine", "1", "--reason", "another")
     assert "give a reason" in one_line(node.gpufence("quarantine", "0", "--reason", " "))
     assert "--reason" in one_line(node.gpufence("quarantine", "0"), 2)
     assert "only root" in one_line(node.gpufence("resume", "1", user="alice"))

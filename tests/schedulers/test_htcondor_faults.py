@@ -82,11 +82,14 @@ def test_a_damaged_ledger_is_rebuilt_with_its_jobs_and_kills_nothing(pool):
     assert job.resume().finished().opened == [job.minors]
 
 
-def test_a_restart_from_a_checkpoint_that_cannot_be_fenced_is_requeued(pool):
+def test_a_restart_from_a_checkpoint_waits_for_a_daemon_that_is_down(pool):
     job = pool.submit(RESTARTS_ONCE, extra=CHECKPOINTING).await_text("probes", "opened")
     pool.stop_daemon()
-    job.resume().await_text("log", "cannot fence this job")
-    assert len(opened(job.file("probes"))) == 1 and "Job terminated" not in job.file("log")
+    job.resume()
+    until(lambda: pool.run("pgrep", "-u", "alice", "-f", f"^{WRAPPER}").stdout, "the restart")
+    pool.output("sleep", "6")  # a new job would have been refused by now
+    pool.start_daemon()
+    assert opened(job.finished().file("probes")) == [job.minors] * 2 and job.starts == 1
 
 
 def test_the_next_job_in_a_reused_cgroup_inherits_neither_grant_nor_kill(version):

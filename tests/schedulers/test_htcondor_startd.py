@@ -110,21 +110,25 @@ def test_a_static_slot_runs_jobs_on_the_gpu_that_it_has_left(version):
 
 
 def test_a_job_that_is_given_an_admins_gpu_is_refused_once_and_runs_on_another(pool):
-    holder = pool.hold("/dev/nvidia2", cgroup=pool.grant("admin", "0"))
+    holder = pool.hold("/dev/nvidia2", cgroup=pool.grant("admin", "0,1,2"))
     job = pool.submit().finished()
     assert "job admin (root) still owns it" in job.file("log") and job.starts == 2
-    assert job.opened == [job.minors] != [{2}] and holder.running
+    assert job.opened == [{MINORS[3]}] and holder.running
     pool.output(GPUFENCE, "release", "admin")
     assert pool.submit(gpus=4).finished().opened == [ALL]
 
 
-def test_disarm_puts_every_gpu_back(pool):
+@pytest.mark.parametrize("daemon", ["running", "dead"])
+def test_disarm_puts_every_gpu_back(pool, daemon):
     pool.output(GPUFENCE, "quarantine", "1", "--reason", "test")
     pool.await_ad("GpufenceOfflineGPUs", "GPU-b1223334")
+    if daemon == "dead":
+        pool.stop_daemon()
     pool.output(GPUFENCE, "disarm")
-    pool.submit(gpus=4).finished()
-    pool.output(GPUFENCE, "resume", "1")
-    pool.stop_daemon()
+    assert pool.submit(gpus=4).finished().opened == [ALL]
+    if daemon == "running":
+        pool.stop_daemon()
+    pool.sh("rm /var/lib/gpufence/quarantines.json")
 
 
 def test_gpus_that_the_driver_does_not_list_go_offline_until_it_does(version):

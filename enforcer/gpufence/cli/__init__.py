@@ -143,10 +143,12 @@ def quarantine(gpu: str, reason: str) -> None:
     """
     reply = client.ask(protocol.QuarantineGpu(gpu, reason))
     click.echo(f"{reply['gpu']} is quarantined.")
+    if reply["earlier_reason"]:
+        click.echo(f"This replaces the earlier reason: {reply['earlier_reason']}")
     for lease in reply["kept_by"]:
         click.echo(printable(f"It stays with {lease} until that ends."))
     if reply["no_effect_because"]:
-        warn(f"jobs get it all the same while {reply['no_effect_because']}")
+        warn(f"the quarantine has no effect while {reply['no_effect_because']}")
 
 
 @gpufence.command(cls=Command)
@@ -208,7 +210,7 @@ def verify(pid: int, as_json: bool) -> None:
 @gpufence.command(cls=Command)
 def disarm() -> None:
     """Remove the guard until the daemon next starts. Signals no job."""
-    from ..disarm import disarm, let_htcondor_have_all_gpus
+    from ..disarm import disarm, put_gpus_back_online
 
     was_armed, renumbered = disarm()
     click.echo("The guard is removed." if was_armed else "No guard was armed.")
@@ -217,10 +219,7 @@ def disarm() -> None:
         click.echo("These jobs number their GPUs from 0, so a new process may pick the wrong one:")
     for lease in renumbered:
         click.echo(printable(f"  {lease}: {', '.join(map(str, lease.gpus))}"))
-    if let_htcondor_have_all_gpus():
-        click.echo(
-            "Some GPUs are offline in HTCondor. If they stay so, run: condor_reconfig -startd"
-        )
+    put_gpus_back_online()
 
 
 @gpufence.command(cls=Command)

@@ -98,7 +98,9 @@ class Liaison:
         if isinstance(error, BlockedError) and any(each.gpu for each in error.obstacles):
             for each in error.obstacles:
                 if each.gpu and (other := each.holder or each.waiter):
-                    self._contested.update((each.gpu, cgroup.id) for cgroup in other.cgroups)
+                    # HTCondor would go on to offer the other GPUs of a lease that is not its own.
+                    gpus = other.gpus if other.slot is None else (each.gpu,)
+                    self._contested.update((gpu, c.id) for gpu in gpus for c in other.cgroups)
         elif isinstance(error, UnusableGpuError):
             self._has_met_unusable_id = True
         elif isinstance(error, SchedulerError):

@@ -11,7 +11,7 @@ from ..node.cgroups import Hierarchy
 from ..protocol import Reply
 from . import lookups
 from .events import logging_errors
-from .handover import Handovers, check_leasable
+from .handover import BlockedError, Handovers, check_leasable
 from .inspector import Inspector
 from .jobs import Jobs
 from .keeper import Keeper
@@ -62,10 +62,7 @@ class Service:
             case protocol.Run():
                 return await self._run(request, peer.require_process())
             case protocol.Release():
-                lease = self._ledger.get(request.name)
-                if lease is None:
-                    raise RefusedError(f"there is no lease named {request.name!r}")
-                return await self._release(lease)
+                return await self._release(self._lease_named(request.name))
             case protocol.Finish():
                 lease = self._ledger.on_cgroup(request.cgroup_id)
                 return await self._release(lease) if lease else {}
@@ -102,11 +99,22 @@ class Service:
             wanted = replace(wanted, origin="run", owner=caller)
         waiter = self._handovers.waiter(wanted, request.wait)
         waiter.grace = self._config.grace_seconds if request.preempt else None
-        lease = await self._handovers.acquire(waiter, [caller] if caller else [])
+        try:
+            lease = await self._handovers.acquire(waiter, [caller] if caller else [])
+        except BlockedError as error:
+            waited = f"; waited {request.wait:g} s" if request.wait else ""
+            raise RefusedError(f"{error}{waited}") from error
         if any(map(self._ledger.quarantines_of, lease.gpus)):
             with logging_errors():
                 await self._inspector.inspect()  # its own processes were the holders
         return self._granted(lease)
+
+    def _lease_named(self, name: str) -> Lease:
+        if lease := self._ledger.get(name):
+            return lease
+        if any(waiter.lease.name == name for waiter in self._ledger.waiters):
+            raise RefusedError(f"job {name} has no lease yet: to stop its wait, end its command")
+        raise RefusedError(f"there is no lease named {name!r}")
 
     async def _release(self, lease: Lease) -> Reply:
         kills = self._keeper.kills(lease)
@@ -121,11 +129,13 @@ class Service:
     async def _quarantine(self, request: protocol.QuarantineGpu) -> Reply:
         gpu = gpulist.find(request.gpu, await lookups.gpus())
         quarantine = Quarantine(gpu, printable(request.reason.strip()), by_admin=True)
+        earlier = [each.reason for each in self._ledger.quarantines_of(gpu) if each.by_admin]
         store.save_admin_quarantines([*self._admin_quarantines_but(gpu), quarantine])
         self._ledger.quarantine(quarantine)
         self._keeper.reconcile()
         return {
             "gpu": str(gpu),
+            "earlier_reason": earlier[0] if earlier else None,
             "kept_by": [str(lease) for lease in self._ledger.live() if lease.holds(gpu)],
             "no_effect_because": None if self._keeper.enforcing else self._why_hands_off(),
         }

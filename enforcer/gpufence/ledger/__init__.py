@@ -85,7 +85,7 @@ class Ledger:
             for victim in waiter.overdue_victims(found, now):
                 decisions.append(Ended(waiter, self.end(victim.name)))
             if now >= waiter.gives_up_at(found):
-                decisions.append(Refused(waiter, waiter.lasting(found) or found))
+                decisions.append(Refused(waiter, waiter.worst_first(found)))
             else:
                 ahead.append(waiter)
         self._waiters = ahead

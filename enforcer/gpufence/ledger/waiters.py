@@ -26,6 +26,11 @@ class Waiter:
             if each.is_lasting and not (each.holder and each.holder.name in self.evictions)
         ]
 
+    def worst_first(self, obstacles: Sequence[Obstacle]) -> list[Obstacle]:
+        """For a refusal. A holder that it could have evicted is not the cause."""
+        found = self.lasting(obstacles) or list(obstacles)
+        return found if self.grace is None else sorted(found, key=_can_evict)
+
     def preempt(self, obstacles: Sequence[Obstacle], now: float) -> list[Lease]:
         """Returns the new victims: none, unless evicting them clears the whole way."""
         lasting = self.lasting(obstacles)

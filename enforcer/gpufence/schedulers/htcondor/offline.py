@@ -12,7 +12,7 @@ from collections.abc import Collection
 from ... import paths, store
 from ...errors import SchedulerError
 from ...node import processes
-from . import ads
+from . import ads, starters
 from .startd import Startd
 
 MACRO_PREFIX = "GPUFENCE_OFFLINE_"
@@ -43,6 +43,15 @@ async def set_ids(startd: Startd, ids: Collection[str]) -> None:
     startd.offline_since = dict.fromkeys(ids, processes.ticks_now()) | startd.offline_since
     if not ids:
         _write(startd, None)
+
+
+async def clear_all() -> None:
+    """Needs no daemon."""
+    macros = _read()
+    paths.HTCONDOR_OFFLINE.unlink(missing_ok=True)
+    for process in filter(starters.is_startd, processes.everyone() if macros else ()):
+        if _macro(startd := Startd(process)) in macros:
+            await startd.reconfigure()
 
 
 def _macro(startd: Startd) -> str:
