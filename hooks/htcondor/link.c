@@ -15,7 +15,7 @@
 #define MODE_PATH RUN_DIRECTORY "/mode"
 #define FAILURE_PATH RUN_DIRECTORY "/failure"
 
-enum { OPTIONAL_ANSWER_SECONDS = 7 };
+enum { UNENFORCED_SECONDS = 7 }; /* an answer is optional then: one heartbeat, and a little */
 
 const char *after_prefix(const char *text, const char *prefix)
 {
@@ -108,7 +108,7 @@ int link_read_line(struct link *link, int silence_seconds, char *line, size_t si
 			return ECONNRESET;
 		} else if (errno != EAGAIN && errno != EINTR) { /* EINTR: the job was suspended */
 			return errno;
-		} else if (++silent >= (is_enforcing() ? silence_seconds : OPTIONAL_ANSWER_SECONDS)) {
+		} else if (++silent >= (is_enforcing() ? silence_seconds : UNENFORCED_SECONDS)) {
 			return ETIMEDOUT;
 		}
 	}

@@ -126,11 +126,11 @@ static int ask_daemon(int patience_seconds, char *reply, size_t size)
 			return error;
 		nanosleep(&pause, NULL);
 	}
-	/* Still worth one try: a job that the daemon knows keeps its GPUs when enforcement resumes. */
+	/* Still worth one try, so that the job has a lease when enforcement resumes. */
 	return exchange(reply, size);
 }
 
-/* sshd clears the environment, and the session's shell reads the job's from a file of the user's. */
+/* sshd clears the environment, and the session's shell reads the job's back from a file. */
 static void tell_ssh_session(char **arguments, const char *devices)
 {
 	for (; *arguments != NULL; arguments++) {

@@ -74,15 +74,15 @@ def test_two_slots_with_stalled_starters_are_preempted_for_a_job_that_wants_thre
 def test_a_backfill_job_keeps_its_vacate_time_and_its_gpus_until_it_is_gone(version):
     with Pool(version, BACKFILL) as pool:
         pool.configure("[handover]\ngrace_seconds = 0\nkill_seconds = 1")
-        checkpoint = "trap 'echo told; sleep 3; probe; echo saved; pause 2' TERM"
-        backfill = "+BackfillJob = true\njob_max_vacate_time = 6"
-        victim = pool.start_fenced().submit(f"{checkpoint}; pause 1", gpus=4, extra=backfill)
+        checkpoint = "trap 'pause 2; probe; exit' TERM; pause 1"
+        victim = pool.start_fenced().submit(checkpoint, gpus=4, extra="+BackfillJob = true")
         newcomer = pool.submit(f"{who_lives([victim.paused().never_again()])}; probe", "bob")
-        victim.await_text("out", "told")
+        victim.paused(2)
+        pool.output("sleep", "17")  # past any time that gpufence would have set itself
         assert [each["name"] for each in pool.status()["waiting"]] == [newcomer.id]
+        victim.resume(2)
         assert newcomer.finished().value("alive") == "0" and newcomer.starts == 1
-        assert newcomer.opened == [newcomer.minors]
-        assert victim.opened == [ALL] and "saved" in victim.file("out")
+        assert newcomer.opened == [newcomer.minors] and victim.opened == [ALL]
 
 
 def test_case_24_a_gpu_that_htcondor_gives_to_two_jobs_stays_with_the_first(version):

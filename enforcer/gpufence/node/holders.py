@@ -89,7 +89,8 @@ class _Look:
         self._wanted = wanted
         self._files = files  # what each mapped file is: most processes map the same ones
         self._found: list[Device] = []
-        self._is_opaque = False
+        self._is_unreadable = False
+        self._has_exiting_thread = False
 
     def run(self) -> None:
         try:
@@ -102,18 +103,23 @@ class _Look:
             for thread in threads:
                 if self._read_mappings(thread):
                     break
-                self._is_opaque |= processes.is_exiting(thread)
+                self._has_exiting_thread |= processes.is_exiting(thread)
         except Exception as error:
             # One odd process must not fail the scan, which every handover waits for.
-            self._is_opaque = True
+            self._is_unreadable = True
             if not isinstance(error, OSError) or error.errno in _OUR_OWN_TROUBLE:
                 self.failure = error
         self.done = True
 
     def holder(self) -> Holder | None:
-        opaque = self._is_opaque or not self.done
-        process = processes.identify(self.pid) if self._found or opaque else None
+        opaque = self._is_unreadable or not self.done
+        is_of_interest = self._found or opaque or self._has_exiting_thread
+        process = processes.identify(self.pid) if is_of_interest else None
         if process is None:
+            return None
+        dying = processes.is_dying(process)
+        opaque |= dying and self._has_exiting_thread
+        if not self._found and not opaque:
             return None
         try:
             uids = processes.credentials(process).uids
@@ -127,7 +133,6 @@ class _Look:
         except ProcessLookupError:
             return None
         devices = tuple(sorted(set(self._found)))
-        dying = processes.is_dying(process)
         return Holder(process, command, (uids[0], uids[3]), cgroup, devices, dying, opaque)
 
     def _read_descriptors(self, thread: int) -> None:
@@ -139,7 +144,7 @@ class _Look:
                 if device and device in self._wanted and not _is_path_only(thread, name):
                     self._found.append(device)
         if not names:
-            self._is_opaque |= processes.is_exiting(thread)
+            self._has_exiting_thread |= processes.is_exiting(thread)
 
     def _read_mappings(self, thread: int) -> bool:
         text = b""

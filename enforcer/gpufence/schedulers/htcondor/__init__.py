@@ -44,9 +44,11 @@ class Htcondor:
 
     def startd_of(self, child: ProcessId) -> Startd | None:
         parent = next(processes.ancestors(child), None)
-        if parent is None or not starters.is_startd(parent):
+        if parent is None:
             return None
         if parent not in self._startds:
+            if not starters.is_startd(parent):
+                return None
             self._startds = {each.process: each for each in (*self._living(), Startd(parent))}
         return self._startds[parent]
 
@@ -72,8 +74,9 @@ class Htcondor:
             if lease.owner and lease.slot:
                 jobs[self.startd_of(lease.owner)][lease.owner] = lease.slot
         # A starter that outlived its startd is unknown to the next one, once there is a next one.
-        orphans = jobs.pop(None, {})
-        found = dict.fromkeys(orphans, Standing(Verdict.IS_UNKNOWN)) if self._living() else {}
+        newest = max((each.process.started for each in self._living()), default=0)
+        orphans = (starter for starter in jobs.pop(None, {}) if starter.started < newest)
+        found = dict.fromkeys(orphans, Standing(Verdict.IS_UNKNOWN))
         for startd, slot_of in jobs.items():
             assert startd
             slots = await startd.slot_ads(*slot_of.values())
