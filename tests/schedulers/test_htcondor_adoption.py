@@ -1,5 +1,7 @@
 """The daemon's first start on a busy node."""
 
+import pytest
+
 from support.node import ALL, GPUFENCE, PROBE, UUIDS, one_line, opened, until
 from support.pool import CHECKPOINTING, HOLD_A_GPU, RESTARTS_ONCE, Pool
 
@@ -15,6 +17,7 @@ def test_running_jobs_are_adopted_and_lose_nothing(version):
         pool.tool("condor_reconfig")
         pool.start_daemon()
 
+        until(lambda: list(pool.leases()) == [old.id], "the startd's answer")
         [lease] = pool.leases().values()
         assert (lease["name"], lease["user"], lease["enforced"]) == (old.id, "alice", False)
         assert lease["gpus"] == UUIDS[:2] and pool.states() == ["leased"] * 2 + ["free"] * 2
@@ -30,11 +33,17 @@ def test_running_jobs_are_adopted_and_lose_nothing(version):
         until(lambda: pool.states() == ["free"] * 4, "the adopted lease to end")
 
 
-def test_an_adopted_job_keeps_its_gpus_over_a_restart_from_its_checkpoint(version):
+@pytest.mark.parametrize("moment", ["running", "uploading"])
+def test_an_adopted_job_keeps_its_gpus_over_a_restart_from_its_checkpoint(version, moment):
     with Pool(version) as pool:
         pool.start_condor()
         job = pool.submit(RESTARTS_ONCE, extra=CHECKPOINTING).await_text("probes", "opened")
-        pool.start_daemon()
+        with pool.stalled(pool.pid_of("shadow")):
+            if moment == "uploading":
+                job.resume()
+                until(lambda: not pool.run("pgrep", "-U", "alice").stdout, "the checkpoint")
+            pool.start_daemon()
+            until(lambda: list(pool.leases()) == [job.id], "the adoption")
         assert opened(job.resume().finished().file("probes")) == [ALL] * 2 and job.starts == 1
         assert pool.submit(gpus=0).finished().opened == [set()]
 

@@ -88,13 +88,17 @@ def test_a_backfill_job_keeps_its_vacate_time_and_its_gpus_until_it_is_gone(vers
 def test_case_24_a_gpu_that_htcondor_gives_to_two_jobs_stays_with_the_first(version):
     one_gpu_twice = "MACHINE_RESOURCE_INVENTORY_GPUs =\nMACHINE_RESOURCE_GPUs = CUDA0, GPU-a0223334"
     with Pool(version, one_gpu_twice) as pool:
-        holder = pool.start_fenced().submit("pause 1; probe").paused()
+        script = f"[ ! -e @DIRECTORY@/go-1 ] || pause 2; {RESTARTS_ONCE}"
+        holder = pool.start_fenced().submit(script, extra=CHECKPOINTING)
+        holder.await_text("probes", "opened")
         newcomer = pool.submit(user="bob")
         both = rf"to job {newcomer.id}: job {holder.id} \(alice, slot1_1\) still owns it.*to both"
         newcomer.refused(both)
-        pool.submit(user="bob", gpus=0).finished()
+        holder.resume()
+        pool.submit("sleep 5", user="bob", gpus=0).finished()
         assert newcomer.starts == 1
-        assert holder.resume().finished().opened == [{2}] and holder.starts == 1
+        assert opened(holder.resume(2).finished().file("probes")) == [{2}] * 2
+        assert holder.starts == 1
         assert newcomer.finished().opened == [{2}]
 
 
@@ -142,6 +146,18 @@ def test_an_admins_preemption_touches_no_other_job(pool):
     assert pool.output(GPUFENCE, *preempt, "sh", "-c", who_lives([victim])) == "alive=0\n"
     victim.finished(7)
     assert [job.resume().finished().starts for job in others] == [1, 1]
+
+
+def test_a_job_that_is_preempted_between_two_runs_still_gets_its_sigterm(pool):
+    script = f"[ ! -e @DIRECTORY@/go-1 ] || exec sleep 600; {RESTARTS_ONCE}"
+    job = pool.submit(script, gpus=4, extra=CHECKPOINTING).await_text("probes", "opened")
+    with pool.stalled(pool.output("pgrep", "--newest", "condor_shadow").strip()):
+        job.resume()
+        until(lambda: not pool.run("pgrep", "-U", "alice").stdout, "the checkpoint")
+        preemptor = pool.start(GPUFENCE, "run", "--name", "p", "--gpus", "0", "--preempt", "true")
+        pool.await_waiter("p")
+    assert preemptor.wait().returncode == 0
+    assert "signal 15" in job.await_text("log", "Job terminated").file("log")
 
 
 def test_a_restart_from_a_checkpoint_loses_its_gpus_to_no_waiter_and_no_quarantine(pool):

@@ -18,10 +18,13 @@ STATIC_SLOTS = """
     SLOT_TYPE_1 = cpus=1, GPUs=2
 """
 CHECKPOINTING = "checkpoint_exit_code = 85\nshould_transfer_files = YES"
-# It probes before and after. The sleep stands for the time that a program takes to load CUDA.
+# It probes before and after. An adopted job is denied until the daemon has followed it.
 RESTARTS_ONCE = """
     cd @DIRECTORY@
-    if [ -e go-1 ]; then sleep 2; probe >>probes; exit; fi
+    if [ -e go-1 ]; then
+        for _ in $(seq 300); do probe | grep -q '[0-9]' && break; sleep 0.1; done
+        probe >>probes; exit
+    fi
     probe >>probes; pause 1; exit 85
 """
 # For a job's script. Without the guard it holds one GPU, which may not be its own.
@@ -190,7 +193,11 @@ class Pool(Node):
         until(lambda: self.ad(attribute) == value, f"{attribute} to be {value!r}", 90)
 
     def await_idle(self):
-        until(lambda: "Claimed" not in self.tool("condor_status", "-af", "State"), "free slots", 90)
+        until(
+            lambda: set(self.tool("condor_status", "-af", "State").split()) == {"Unclaimed"},
+            "free slots",
+            90,
+        )
 
     @property
     def cron_job(self):

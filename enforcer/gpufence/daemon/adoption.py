@@ -10,7 +10,7 @@ from dataclasses import replace
 from ..config import Config
 from ..errors import RefusedError, SchedulerError
 from ..ledger import obstacles
-from ..model import Lease, ProcessId, State
+from ..model import Cgroup, Lease, ProcessId, State
 from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..node.members import find_daemon, members
@@ -91,9 +91,13 @@ class Adoption:
             for old in lease.cgroups:
                 with logging_errors(), contextlib.suppress(RefusedError):
                     new = self._hierarchy.look_up(old.path)
-                    if new != old and not self._scheduler.has_successor(lease):
+                    if new != old and self._is_own(new, lease):
                         self._ledger.add_cgroup(lease.name, new)
                         self._keeper.reconcile()
+
+    def _is_own(self, cgroup: Cgroup, lease: Lease) -> bool:
+        owners = {self._scheduler.owner_of(each) for each in members(self._hierarchy, cgroup)}
+        return lease.owner in owners if owners else not self._scheduler.has_successor(lease)
 
     def _end_disowned(self, since: Mapping[ProcessId, float], now: float) -> None:
         """It takes two answers in a row, and the grace."""
@@ -114,6 +118,8 @@ class Adoption:
         if not is_recovered and not node_was_open:
             return
         if found and is_recovered:
+            if not self._hierarchy.is_populated(job.cgroup):
+                return  # its grants may be an earlier job's
             self._ledger.forget(found.name)
         if own:
             self._ledger.add_cgroup(own.name, job.cgroup)
@@ -127,12 +133,10 @@ class Adoption:
     async def _watched_lease(self, job: Job) -> Lease:
         """On every GPU, so that none is granted under the job before its scheduler answers."""
         for other in self._ledger.live():
-            if processes.is_alive(other.owner or job.owner) and obstacles.nesting(
-                [job.cgroup], other
-            ):
+            has_ended = other.owner and not processes.is_alive(other.owner)
+            if not has_ended and obstacles.nesting([job.cgroup], other):
                 raise RefusedError(f"the job in {job.slot} is inside {other}")
-        present = members(self._hierarchy, job.cgroup)
-        if not present or find_daemon(present):
+        if find_daemon(members(self._hierarchy, job.cgroup)):
             raise RefusedError(f"the job in {job.slot} has no cgroup of its own")
         uid = self._hierarchy.owner(job.cgroup.path)
         user, gpus = await lookups.user_name(uid), tuple(await lookups.gpus())

@@ -183,7 +183,8 @@ class Handovers:
             waiter.evictions[victim.name] = self.now()
             self.advance()
 
-    def _processes(self, lease: Lease) -> list[ProcessId]:
+    def _processes(self, victim: Lease) -> list[ProcessId]:
+        lease = self._ledger.get(victim.name) or victim  # a restart gives it a new cgroup
         found = [each for cgroup in lease.cgroups for each in members(self._hierarchy, cgroup)]
         return [] if find_daemon(found) else [p for p in found if p not in lease.leftovers]
 

@@ -1,5 +1,6 @@
 """The HTCondor adapter. It believes the process tree and the startd, never the job."""
 
+import contextlib
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from ...node.cgroups import Hierarchy
 from .. import Assignment, Job, Standing, Verdict
 from . import ads, starters
 from .startd import Startd
+
+_DEEPEST_JOB_CGROUP = 6
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +38,34 @@ class Htcondor:
 
     def running_jobs(self) -> list[Job]:
         jobs = []
-        for process in starters.job_processes():
-            try:
-                jobs.append(self.job_of(process))
-            except (RefusedError, OSError) as error:
-                log.info("not adopting %s: %s", processes.describe(process), error)
+        for starter, children in starters.running_starters().items():
+            if (startd := self.startd_of(starter)) is None:
+                continue
+            for process in children:
+                try:
+                    jobs.append(self.job_of(process))
+                except (RefusedError, OSError) as error:
+                    log.info("not adopting %s: %s", processes.describe(process), error)
+            with contextlib.suppress(RefusedError, OSError):
+                jobs += [] if children else self._resting_job(starter, startd)
         return list(dict.fromkeys(jobs))
+
+    def _resting_job(self, starter: ProcessId, startd: Startd) -> list[Job]:
+        """While its checkpoint is uploaded, a job is only an empty cgroup with its slot's name."""
+        slot = starters.slot_name(processes.command_line(starter))
+        if starters.has_successor(starter, startd.process, slot):
+            return []
+        owner_of = self._hierarchy.owner
+        for cgroup in self._hierarchy.descendants("/", _DEEPEST_JOB_CGROUP):
+            with contextlib.suppress(RefusedError, OSError):
+                is_its_own = starters.job_cgroup(cgroup.path, slot, owner_of) == cgroup.path
+                if (
+                    is_its_own
+                    and owner_of(cgroup.path)
+                    and not self._hierarchy.is_populated(cgroup)
+                ):
+                    return [Job(starter, slot, cgroup)]
+        return []
 
     def startd_of(self, child: ProcessId) -> Startd | None:
         parent = next(processes.ancestors(child), None)

@@ -1,10 +1,9 @@
 """Finds a job's starter, slot and cgroup from the node's processes."""
 
 import contextlib
-import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import gpufence_hooks
 
@@ -26,14 +25,20 @@ def is_startd(process: ProcessId) -> bool:
     return _runs(process, "condor_startd")
 
 
-def job_processes() -> Iterator[ProcessId]:
-    """The starters' children, less those that have yet to get through the wrapper."""
-    is_starter = functools.cache(lambda process: _runs(process, "condor_starter"))
-    for process in processes.everyone():
+def running_starters() -> dict[ProcessId, list[ProcessId]]:
+    """Each with its job's processes. One whose job waits in the wrapper is left out."""
+    everyone = list(processes.everyone())
+    jobs: dict[ProcessId, list[ProcessId]] = {
+        process: [] for process in everyone if _runs(process, "condor_starter")
+    }
+    for process in everyone:
         parent = next(processes.ancestors(process), None)
-        program = processes.program(process) if parent and is_starter(parent) else None
-        if program and program.name not in ("condor_starter", gpufence_hooks.HTCONDOR_WRAPPER):
-            yield process
+        program = processes.program(process) if parent in jobs else None
+        if parent and program and program.name == gpufence_hooks.HTCONDOR_WRAPPER:
+            del jobs[parent]
+        elif parent and program and program.name != "condor_starter":
+            jobs[parent].append(process)
+    return jobs
 
 
 def has_successor(starter: ProcessId, startd: ProcessId, slot: str) -> bool:
