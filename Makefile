@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV := build/venv
 BIN := $(VENV)/bin
-SOURCES := pyproject.toml setup.py \
+SOURCES := pyproject.toml setup.py $(wildcard hooks/slurm/*) \
 	$(shell find bpf enforcer hooks -name __pycache__ -prune -o \( -type d -o -name '*.py' -o -name '*.[ch]' \) -print)
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wstrict-prototypes -Werror
+export SLURM_VERSIONS ?= 24 26
 export PYTHONDONTWRITEBYTECODE := 1
 
 .PHONY: demo test lint clean root unpackers
@@ -13,8 +14,9 @@ demo: root $(VENV)/.installed
 	@$(BIN)/gpufence demo
 
 # TESTS narrows the run: sudo make test TESTS='tests/kernel -k disarm'
-test: root $(VENV)/.dev build/htcondor-23/.ready build/htcondor-25/.ready build/apptainer/.ready
-	@packaging/apt-ensure iproute2 procps util-linux
+test: root $(VENV)/.dev build/htcondor-23/.ready build/htcondor-25/.ready build/apptainer/.ready \
+		$(SLURM_VERSIONS:%=build/slurm-%/.ready)
+	@packaging/apt-ensure iproute2 procps qemu-system-x86 util-linux
 	$(BIN)/pytest --numprocesses 3 --dist loadscope $(TESTS)
 
 lint: $(VENV)/.dev
@@ -47,16 +49,25 @@ $(VENV)/.dev: pyproject.toml | $(VENV)/.installed
 
 build/htcondor-23/.ready: SUITE := trixie
 build/htcondor-25/.ready: SUITE := forky
-build/htcondor-%/.ready: tests/schedulers/unpack-debian | unpackers
-	$< $(SUITE) $(@D) /run/htcondor condor openssh-server
+build/htcondor-%/.ready: tests/debian/unpack tests/debian/relocate | unpackers
+	tests/debian/unpack $(SUITE) $(@D) condor openssh-server
+	tests/debian/relocate $(@D) /run/htcondor
 	@touch $@
 
 # No release of Debian has it. Once moved, it looks for etc and var above each of its programs.
-build/apptainer/.ready: tests/schedulers/unpack-debian | unpackers
-	$< sid $(@D) /run/apptainer apptainer
+build/apptainer/.ready: tests/debian/unpack tests/debian/relocate | unpackers
+	tests/debian/unpack sid $(@D) apptainer
+	tests/debian/relocate $(@D) /run/apptainer
 	ln -rs $(@D)/etc $(@D)/var $(@D)/usr
 	ln -rs $(@D)/etc $(@D)/var $(@D)/usr/lib
 	@touch $@
 
+build/slurm-22/.ready: SUITE := bookworm
+build/slurm-24/.ready: SUITE := trixie
+build/slurm-26/.ready: SUITE := forky
+build/slurm-%/.ready: tests/debian/unpack tests/debian/make-guest | unpackers
+	tests/debian/make-guest $(SUITE) $(@D) munge slurm-client slurmctld slurmd
+	@touch $@
+
 unpackers:
-	@packaging/apt-ensure ca-certificates debian-archive-keyring patchelf
+	@packaging/apt-ensure ca-certificates debian-archive-keyring e2fsprogs patchelf

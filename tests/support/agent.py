@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
+PATIENCE_SECONDS = 90
 _started = {}
 
 
@@ -49,6 +50,14 @@ def result(pid, timeout):
         os.pread(each.fileno(), 1 << 24, 0).decode(errors="replace") for each in streams[1:]
     )
     return subprocess.CompletedProcess(process.args, code, out, err)
+
+
+def run(argv, **options):
+    pid = start(argv, **options)
+    outcome = result(pid, PATIENCE_SECONDS)
+    for stream in _started.pop(pid)[1]:
+        stream.close()
+    return outcome
 
 
 def serve():

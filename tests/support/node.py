@@ -44,11 +44,11 @@ def opened(output):
     return [{int(minor) for minor in line.split()[1:]} for line in lines]
 
 
-def until(condition, what, seconds=30):
+def until(condition, what, seconds=30, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 
@@ -63,7 +63,7 @@ class Process:
     def __init__(self, node, pid):
         self.node, self.pid = node, pid
 
-    def wait(self, timeout=90):
+    def wait(self, timeout=agent.PATIENCE_SECONDS):
         return self.node.call(agent.result, self.pid, timeout)
 
     def peek(self):
@@ -82,17 +82,19 @@ class Process:
             assert text in so_far.stdout + so_far.stderr or so_far.returncode is None, so_far
             return so_far if text in so_far.stdout + so_far.stderr else None
 
-        return until(seen, repr(text))
+        return self.node.until(seen, repr(text))
 
 
 class Node:
     """It starts with no daemon and no guard."""
 
-    def __init__(self, gpus=4):
+    until = staticmethod(until)
+
+    def __init__(self, gpus=4, private=("--net", "--uts", "--ipc")):
         serve = [sys.executable, "-c", "from support.agent import serve; serve()"]
         simulate = [GPUFENCE, "sim", "--no-daemon", "--gpus", str(gpus), "--", *serve]
-        self._sim = subprocess.Popen(
-            ["unshare", "--net", "--uts", "--ipc", *simulate],
+        self._agent = subprocess.Popen(
+            ["unshare", *private, *simulate],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={"PATH": f"{BIN}:/usr/sbin:/usr/bin:/sbin:/bin", "PYTHONPATH": str(TESTS)},
@@ -105,16 +107,16 @@ class Node:
 
     def __exit__(self, *_):
         try:
-            self._sim.stdin.close()
-            self._sim.wait(30)
+            self._agent.stdin.close()
+            self._agent.wait(30)
         finally:
-            self._sim.kill()
-            self._sim.stdout.close()
+            self._agent.kill()
+            self._agent.stdout.close()
 
     def call(self, function, *arguments, **options):
-        pickle.dump((function, arguments, options), self._sim.stdin)
-        self._sim.stdin.flush()
-        succeeded, value = pickle.load(self._sim.stdout)
+        pickle.dump((function, arguments, options), self._agent.stdin)
+        self._agent.stdin.flush()
+        succeeded, value = pickle.load(self._agent.stdout)
         if not succeeded:
             raise value
         return value
@@ -123,7 +125,7 @@ class Node:
         return Process(self, self.call(agent.start, [str(word) for word in argv], **options))
 
     def run(self, *argv, **options):
-        return self.start(*argv, **options).wait()
+        return self.call(agent.run, [str(word) for word in argv], **options)
 
     def output(self, *argv, **options):
         result = self.run(*argv, **options)
@@ -193,7 +195,9 @@ class Node:
         """A process that keeps a GPU open."""
         script = f"{before}\nexec 9<>{device}; exec sleep 600"
         process = self.start("sh", "-ec", script, user=user, **options)
-        until(lambda: self.read(f"/proc/{process.pid}/comm") == "sleep\n", f"{device} to be opened")
+        self.until(
+            lambda: self.read(f"/proc/{process.pid}/comm") == "sleep\n", f"{device} to be opened"
+        )
         return process
 
     def await_waiter(self, name):

@@ -1,0 +1,150 @@
+"""A QEMU guest with a Debian kernel of its own, and simulated nodes inside it."""
+
+import io
+import pickle
+import platform
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import gpufence
+import gpufence_bpf
+import gpufence_hooks
+
+from .node import BIN, TESTS, UIDS, Node, until
+
+_PATIENCE_SECONDS = 90
+_PACKAGES = "/usr/lib/python3/dist-packages"
+# The tests' own paths hold in the guest too, where they lead to its Python.
+_BOOT = f"""#!/bin/sh -e
+echo lab >/proc/sys/kernel/hostname
+echo +cpu +cpuset +memory >/sys/fs/cgroup/cgroup.subtree_control
+mkdir -p /dev/shm
+mount -t tmpfs tmpfs /dev/shm
+for name in python python3 {Path(sys.executable).name}; do
+    ln -sf /usr/bin/python3 '{BIN}'/$name
+done
+printf 'home = /usr/bin\\ninclude-system-site-packages = true\\n' >'{BIN.parent}/pyvenv.cfg'
+exec 3<>/dev/ttyS1
+stty raw -echo clocal <&3
+PATH='{BIN}':$PATH python -c 'from support.guest import serve; serve()' <&3 >&3
+"""
+_ACCOUNTS = {"root": 0, "munge": 61010, "nobody": 65534, **UIDS}
+
+_nodes = []  # in the guest
+
+
+def eventually(condition, what):
+    """Software emulation is slow, and each look takes its one processor from the work."""
+    return until(condition, what, _PATIENCE_SECONDS, pause=0.5)
+
+
+class Guest(Node):
+    """It has no network, and its disk is thrown away."""
+
+    until = staticmethod(eventually)
+
+    def __init__(self, name):
+        image = TESTS.parent / "build" / name
+        assert (image / ".ready").exists(), f"{image} is missing: run `make test`"
+        assert platform.machine() == "x86_64", "the guests are x86-64"
+        self._scratch = tempfile.TemporaryDirectory(prefix="gpufence-guest-")
+        self._console, payload = (Path(self._scratch.name, each) for each in ("console", "payload"))
+        _write_payload(payload)
+        options = {
+            "-accel": "tcg",
+            "-cpu": "qemu64",
+            "-m": "1536",
+            "-display": "none",
+            "-nic": "none",
+            "-kernel": image / "kernel",
+            "-append": "root=/dev/nvme0n1 rootwait rw init=/init console=ttyS0 quiet panic=-1 "
+            "mitigations=off",
+        }
+        devices = [
+            *("-drive", f"file={image / 'disk'},format=raw,if=none,id=root,snapshot=on"),
+            *("-device", "nvme,serial=root,drive=root"),  # its driver needs no initrd
+            *("-drive", f"file={payload},format=raw,if=virtio"),
+            *("-serial", f"file:{self._console}"),
+            *("-chardev", "stdio,id=agent,signal=off", "-serial", "chardev:agent"),
+        ]
+        qemu = ["qemu-system-x86_64", "-nodefaults", "-no-reboot", *sum(options.items(), ())]
+        self._agent = subprocess.Popen(
+            ["setpriv", "--pdeathsig", "KILL", *qemu, *devices],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        self.daemon = None
+        try:
+            pickle.load(self._agent.stdout)
+        except EOFError:
+            raise AssertionError(f"the guest did not boot:\n{self._console.read_text()}") from None
+
+    def __exit__(self, *_):
+        self._agent.kill()
+        self._agent.communicate()
+        self._scratch.cleanup()
+
+
+class GuestNode(Node):
+    """A simulated node that shares the guest's network and files."""
+
+    until = staticmethod(eventually)
+
+    def __init__(self, guest, gpus=4):
+        self.guest, self.daemon = guest, None
+        self._number = guest.call(_add_node, gpus)
+
+    def __exit__(self, *_):
+        self.guest.call(_remove_node, self._number)
+
+    def call(self, function, *arguments, **options):
+        return self.guest.call(_call_on_node, self._number, function, arguments, options)
+
+
+def serve():
+    from . import agent
+
+    pickle.dump("ready", sys.stdout.buffer)
+    sys.stdout.buffer.flush()
+    agent.serve()
+
+
+def _add_node(gpus):
+    _nodes.append(Node(gpus, private=()))
+    return len(_nodes) - 1
+
+
+def _remove_node(number):
+    _nodes[number].__exit__()
+
+
+def _call_on_node(number, function, arguments, options):
+    return _nodes[number].call(function, *arguments, **options)
+
+
+def _write_payload(path):
+    texts = {
+        "/boot/test": _BOOT,
+        "/etc/hosts": "127.0.0.1 localhost lab\n",
+        "/etc/passwd": "".join(f"{n}:*:{i}:{i}::/tmp:/bin/sh\n" for n, i in _ACCOUNTS.items()),
+        "/etc/group": "".join(f"{name}:x:{gid}:\n" for name, gid in _ACCOUNTS.items()),
+    }
+
+    def for_everyone(entry):
+        entry.uid, entry.gid, entry.uname, entry.gname, entry.mode = 0, 0, "", "", 0o755
+        return None if entry.name.endswith("__pycache__") else entry
+
+    with tarfile.open(path, "w", dereference=True) as archive:
+        for name, text in texts.items():
+            entry = for_everyone(tarfile.TarInfo(name.lstrip("/")))
+            entry.size = len(text.encode())
+            archive.addfile(entry, io.BytesIO(text.encode()))
+        # The compiled modules keep to the stable ABI, so any Python loads them.
+        packages = [Path(each.__path__[0]) for each in (gpufence, gpufence_bpf, gpufence_hooks)]
+        for package in (*packages, TESTS / "support"):
+            archive.add(package, f"{_PACKAGES}/{package.name}", filter=for_everyone)
+        for program in BIN.glob("gpufence*"):
+            archive.add(program, filter=for_everyone)
