@@ -1,17 +1,19 @@
-"""What pyproject.toml cannot say: two cffi modules and one static executable."""
+"""What pyproject.toml cannot say: two cffi modules, a static executable and a shell script."""
 
 import os
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
 from setuptools import Command, setup
 
 WRAPPER_SOURCES = sorted(map(str, Path("hooks/htcondor").glob("*.c")))
+TASK_PROLOG = Path("hooks/slurm/gpufence-slurm-taskprolog")
 
 
-class BuildWrapper(Command):
-    """Takes the place of build_scripts, so that the wrapper is installed beside `gpufence`."""
+class BuildHooks(Command):
+    """Takes the place of build_scripts, so that the hooks are installed beside `gpufence`."""
 
     def initialize_options(self) -> None:
         self.build_dir = ""
@@ -30,10 +32,11 @@ class BuildWrapper(Command):
         flags = " ".join(os.environ.get(name, "") for name in ("CPPFLAGS", "CFLAGS", "LDFLAGS"))
         command = [*compiler, "-std=c11", "-O2", *shlex.split(flags), "-static", "-s"]
         subprocess.run([*command, "-o", wrapper, *WRAPPER_SOURCES], check=True)
+        Path(shutil.copy(TASK_PROLOG, self.build_dir)).chmod(0o755)
 
 
 setup(
     cffi_modules=["bpf/build_shim.py:ffi", "enforcer/build_linux.py:ffi"],
     scripts=WRAPPER_SOURCES,
-    cmdclass={"build_scripts": BuildWrapper},
+    cmdclass={"build_scripts": BuildHooks},
 )

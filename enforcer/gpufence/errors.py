@@ -24,6 +24,10 @@ class UnusableGpuError(RefusedError):
     """A name stands for no GPU that can be leased."""
 
 
+class JobEndedError(RefusedError):
+    """The job is gone, and needs no lease."""
+
+
 class NodeError(GpufenceError):
     """The kernel or the driver lacks something, or said no."""
 

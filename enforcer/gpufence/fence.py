@@ -11,7 +11,7 @@ from gpufence_bpf.program import MAX_LEVELS, DeviceRange, Policy
 
 from . import paths
 from .errors import NodeError
-from .model import Lease, State
+from .model import Gpu, Lease, State
 from .node import mounts
 from .node.cgroups import Hierarchy
 from .node.inventory import LAST_GPU_MINOR
@@ -34,6 +34,10 @@ class Rules:
     leased: frozenset[int]
     watched: frozenset[int]
     exemptions: Exemptions
+
+    def grantees(self, gpu: Gpu) -> set[int]:
+        """Cgroup ids."""
+        return {key[0] for key in self.grants if key[1:] == (gpu.major, gpu.minor)}
 
 
 class Denial(NamedTuple):

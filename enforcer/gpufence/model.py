@@ -63,6 +63,9 @@ class ProcessId(NamedTuple):
     started: int  # clock ticks since boot
 
 
+Identity = ProcessId | tuple[Cgroup, ...]
+
+
 class State(str, Enum):
     """Of a GPU. A lease is leased or clearing."""
 
@@ -83,11 +86,17 @@ class Lease:
     shared: tuple[str, ...] = ()  # addresses of the GPUs that it shares on purpose
     enforced: bool = True  # fixed at its start: CUDA numbers GPUs differently inside a fence
     owner: ProcessId | None = None  # the lease ends when this process does
-    slot: str | None = None
+    slot: str | None = None  # HTCondor's slot, or Slurm's node
+    job_id: str | None = None  # for a scheduler that knows its jobs by id, and not by owner
     provisional: bool = False  # adopted, and its GPUs are a guess until its scheduler answers
     leftovers: tuple[ProcessId, ...] = ()  # earlier jobs' processes, dying in its cgroup
     state: State = State.LEASED
     killed: tuple[ProcessId, ...] | None = None  # who had not yet died after its one kill
+
+    @property
+    def identity(self) -> Identity:
+        """Names are reused, and a job with an owner can change its cgroup."""
+        return self.owner or self.cgroups
 
     def covers(self, cgroup_path: str) -> bool:
         return any(cgroup.contains(cgroup_path) for cgroup in self.cgroups)

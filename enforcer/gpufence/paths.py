@@ -1,4 +1,4 @@
-"""Where gpufence keeps things. The HTCondor wrapper has its own copy of those that it reads."""
+"""Where gpufence keeps things. The hooks have their own copies of those that they read."""
 
 from pathlib import Path
 
@@ -15,6 +15,7 @@ FAILURE = RUN / "failure"  # why the daemon last failed to start
 UNFENCED = RUN / "unfenced"  # hooks have passed jobs through, and nobody has adopted them yet
 RUN_CGROUPS = RUN / "run-cgroups"  # made for `gpufence run`, and so ours to remove
 HTCONDOR_OFFLINE = RUN / "htcondor-offline"  # included by the startd's configuration
+SLURM_SETUPS = RUN / "slurm-setups.json"  # what each slurmd loaded, which its files may not say
 
 STATE = Path("/var/lib/gpufence")
 QUARANTINES = STATE / "quarantines.json"  # admins' own, which outlive a reboot

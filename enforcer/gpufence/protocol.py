@@ -37,6 +37,60 @@ class WatchHtcondorAd:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SlurmRequest:
+    """From a hook that slurmd runs as root, with what slurmd told it."""
+
+    node: str
+    conf: str = ""
+
+    def __post_init__(self) -> None:
+        _check("SLURMD_NODENAME", self.node, r"\w[\w.+-]{0,63}")
+        _check("SLURM_CONF", self.conf, r"[^\0]*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlurmHealth(SlurmRequest):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlurmJobRequest(SlurmRequest):
+    job_id: str
+    sluid: str = ""
+    positions: str = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check("SLURM_JOB_ID", self.job_id, r"\d{1,10}")
+        _check("SLURM_JOB_SLUID", self.sluid, r"(s\w{13})?")
+        _check("SLURM_JOB_GPUS", self.positions, r"(\d{1,4}(,\d{1,4})*)?")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlurmProlog(SlurmJobRequest):
+    uid: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_uid(self.uid)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlurmEpilog(SlurmJobRequest):
+    pass
+
+
+def _check(name: str, value: str, pattern: str) -> None:
+    if not re.fullmatch(pattern, value, re.ASCII):
+        raise ProtocolError(f"{name} cannot be {value!r}")
+
+
+def _check_uid(uid: int) -> None:
+    if not 0 <= uid < 2**32 - 1:
+        raise ProtocolError(f"{uid} is not a uid")
+
+
+@dataclass(frozen=True, kw_only=True)
 class LeaseRequest:
     name: str
     gpus: str
@@ -67,8 +121,7 @@ class Run(LeaseRequest):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= self.uid < 2**32 - 1:
-            raise ProtocolError(f"{self.uid} is not a uid")
+        _check_uid(self.uid)
 
 
 @dataclass(frozen=True)
@@ -102,6 +155,9 @@ Request = (
     Status
     | FenceHtcondorJob
     | WatchHtcondorAd
+    | SlurmProlog
+    | SlurmEpilog
+    | SlurmHealth
     | Grant
     | Run
     | Release
@@ -115,6 +171,9 @@ _OPERATIONS: dict[str, type[Request]] = {
     "status": Status,
     "fence-htcondor-job": FenceHtcondorJob,
     "watch-htcondor-ad": WatchHtcondorAd,
+    "slurm-prolog": SlurmProlog,
+    "slurm-epilog": SlurmEpilog,
+    "slurm-health": SlurmHealth,
     "grant": Grant,
     "run": Run,
     "release": Release,

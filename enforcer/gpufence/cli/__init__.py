@@ -185,19 +185,18 @@ def status(as_json: bool) -> None:
 
 
 @gpufence.command(cls=Check)
-@click.option(
-    "--pid", type=click.IntRange(min=1), required=True, metavar="PID", help="The process."
-)
+@click.option("--pid", type=click.IntRange(min=1), metavar="PID", help="Check this process.")
 @_json_option
-def verify(pid: int, as_json: bool) -> None:
-    """Ask the kernel which GPUs a process can open, and why.
+def verify(pid: int | None, as_json: bool) -> None:
+    """Check the kernel against the leases, and against Slurm.
 
-    Works without the daemon. Exits 0 if that matches its lease, 1 on a finding, and 3 if it
-    could not check.
+    With --pid, ask the kernel which GPUs a process can open, and why. Works without the daemon.
+    Exits 0 if all holds, 1 on a finding, and 3 if it could not check.
     """
-    from ..verify import verify_process
+    from ..verify.node import verify_node
+    from ..verify.process import verify_process
 
-    report = verify_process(pid)
+    report = verify_process(pid) if pid else verify_node()
     if as_json:
         _print_json(report.as_json())
     else:
@@ -223,10 +222,13 @@ def disarm() -> None:
 
 
 @gpufence.command(cls=Command)
-@click.argument("scheduler", type=click.Choice(["htcondor"]))
+@click.argument("scheduler", type=click.Choice(["htcondor", "slurm"]))
 def integrate(scheduler: str) -> None:
     """Print the lines to add to a scheduler's configuration."""
-    from ..schedulers.htcondor.integrate import integrate
+    if scheduler == "htcondor":
+        from ..schedulers.htcondor.integrate import integrate
+    else:
+        from ..schedulers.slurm.integrate import integrate
 
     configuration, warnings = integrate()
     click.echo(configuration, nl=False)

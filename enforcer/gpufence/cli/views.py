@@ -10,7 +10,9 @@ from ..errors import printable
 from ..protocol import Reply
 
 if TYPE_CHECKING:
-    from ..verify import Report
+    from ..verify.node import NodeReport
+    from ..verify.process import Report
+    from ..verify.slurm import Books
 
 _STATE_STYLES = {
     "free": "green",
@@ -79,21 +81,52 @@ def _lease_state(lease: Reply) -> str:
     return "leased" if lease["enforced"] else "watched"
 
 
-def show_report(report: "Report") -> None:
+def show_report(report: "Report | NodeReport") -> None:
+    from ..verify.node import NodeReport
+
     screen = console()
-    screen.print(_cell(f"{report.process} of {report.user}, in cgroup {report.cgroup}"))
-    screen.print(_cell(f"Lease: {report.lease or 'none'}"))
-    rows = table("GPU", "Device", "Kernel", "Why")
-    for access in report.access:
-        gpu = access.gpu
-        rows.add_row(_cell(gpu.index), _cell(gpu.device), verdict(access.can_open), access.reason)
-    screen.print()
-    screen.print(rows if report.access else "No NVIDIA GPU, or its driver is not loaded.")
+    if isinstance(report, NodeReport):
+        rows = _node_table(report)
+    else:
+        screen.print(_cell(f"{report.process} of {report.user}, in cgroup {report.cgroup}"))
+        screen.print(_cell(f"Lease: {report.lease or 'none'}"))
+        screen.print()
+        rows = _process_table(report)
+    screen.print(rows if rows.rows else "No NVIDIA GPU, or its driver is not loaded.")
     screen.print()
     for finding in report.findings:
         screen.print(_cell(f"{finding.kind}: {finding.message}", "bold red"))
     if not report.findings:
-        screen.print("The kernel agrees with the leases.", style="green")
+        also = ", and with Slurm" if isinstance(report, NodeReport) and report.books else ""
+        screen.print(f"The kernel agrees with the leases{also}.", style="green")
+
+
+def _process_table(report: "Report") -> Table:
+    rows = table("GPU", "Device", "Kernel", "Why")
+    for access in report.access:
+        gpu = access.gpu
+        rows.add_row(_cell(gpu.index), _cell(gpu.device), verdict(access.can_open), access.reason)
+    return rows
+
+
+def _node_table(report: "NodeReport") -> Table:
+    of_slurm = ("Slurm IDX", "Slurm's jobs", "Slurm's node") if report.books else ()
+    rows = table("GPU", "Device", *of_slurm, "Kernel grants")
+    for gpu, granted in report.granted.items():
+        found = (_in_books(each, each.gpus.index(gpu)) for each in report.books if gpu in each.gpus)
+        cells = (gpu.index, gpu.device, *next(found, [None] * len(of_slurm)), ", ".join(granted))
+        rows.add_row(*map(_cell, cells))
+    return rows
+
+
+def _in_books(books: "Books", position: int) -> list[object]:
+    if position in books.booked.positions:
+        booked = "booked"
+    elif books.booked.whole is None:
+        booked = f"{books.booked.amount} of {len(books.gpus)} booked"
+    else:
+        booked = "free"
+    return [position, ", ".join(job.id for job in books.jobs_at(position)), booked]
 
 
 def verdict(can_open: bool) -> Text:

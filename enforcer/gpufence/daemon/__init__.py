@@ -16,19 +16,24 @@ from ..config import load as load_config
 from ..errors import GpufenceError, NodeError, describe
 from ..fence import Fence
 from ..node.cgroups import Hierarchy
+from ..schedulers import Scheduler
 from ..schedulers.htcondor import Htcondor
+from ..schedulers.slurm import Slurm
 from .adoption import Adoption
 from .denials import DenialLog
 from .events import logging_errors
 from .exemptions import ExemptUsers
 from .handover import Handovers
+from .htcondor_jobs import HtcondorJobs
+from .htcondor_liaison import Liaison
 from .inspector import Inspector
-from .jobs import Jobs
 from .keeper import Keeper
-from .liaison import Liaison
+from .negotiation import Negotiator
 from .recovery import recover_ledger
 from .server import listening
 from .service import Service
+from .slurm_health import SlurmHealth
+from .slurm_jobs import SlurmJobs
 from .status import StatusReport
 from .teardown import Teardowns
 
@@ -72,23 +77,35 @@ def _become_the_only_daemon() -> None:
 async def _serve(config: Config) -> None:
     hierarchy = Hierarchy.find()
     fence = Fence(hierarchy)
-    htcondor = Htcondor(hierarchy)
-    schedulers = {htcondor.name: htcondor}
+    htcondor, slurm = Htcondor(hierarchy), Slurm(hierarchy)
+    schedulers: dict[str, Scheduler] = {htcondor.name: htcondor, slurm.name: slurm}
     keeper = Keeper(config, hierarchy, fence, await recover_ledger(hierarchy, fence))
     exempt_users = ExemptUsers(config.exempt_users, fence.rules().exemptions.uids)
-    inspector = Inspector(keeper)
+    inspector = Inspector(keeper, schedulers.values())
     teardowns = Teardowns(config, hierarchy, keeper, inspector, schedulers)
     handovers = Handovers(hierarchy, keeper, schedulers, teardowns.longest_seconds)
-    adoption = Adoption(config, hierarchy, keeper, htcondor)
+    adoptions = {each: Adoption(config, hierarchy, keeper, each) for each in schedulers.values()}
+    negotiators = {
+        each: Negotiator(config, hierarchy, keeper, handovers, each, adoption)
+        for each, adoption in adoptions.items()
+    }
     liaison = Liaison(config, keeper, htcondor)
-    jobs = Jobs(config, hierarchy, keeper, handovers, htcondor, adoption, liaison)
-    status = StatusReport(config, hierarchy, fence, keeper, exempt_users, inspector, liaison)
-    service = Service(
-        config, hierarchy, keeper, handovers, teardowns, inspector, jobs, liaison, status
+    htcondor_jobs = HtcondorJobs(
+        hierarchy, keeper, htcondor, adoptions[htcondor], negotiators[htcondor], liaison
     )
+    health = SlurmHealth(keeper, slurm)
+    slurm_jobs = SlurmJobs(
+        config, hierarchy, keeper, teardowns, slurm, adoptions[slurm], negotiators[slurm], health
+    )
+    warnings = [liaison.warnings, health.warnings]
+    status = StatusReport(config, hierarchy, fence, keeper, exempt_users, inspector, warnings)
+    answerers = (htcondor_jobs, slurm_jobs, liaison, status)
+    service = Service(config, hierarchy, keeper, handovers, teardowns, inspector, *answerers)
 
     keeper.exempt_uids = await exempt_users.resolve()
-    await adoption.start(node_was_open=not fence.armed or paths.UNFENCED.exists())
+    node_was_open = not fence.armed or paths.UNFENCED.exists()
+    for adoption in adoptions.values():
+        await adoption.start(node_was_open)
     keeper.start()
     if keeper.enforcing:
         paths.UNFENCED.unlink(missing_ok=True)
@@ -114,7 +131,8 @@ async def _serve(config: Config) -> None:
             for warning in status.warnings():
                 log.warning("%s", warning)
             # Each by itself, so that a slow scan or scheduler stops no other.
-            work = (*map(_repeat, (tick, inspector.tick, adoption.tick)), stop.wait())
+            ticks = (tick, inspector.tick, *(adoption.tick for adoption in adoptions.values()))
+            work = (*map(_repeat, ticks), stop.wait())
             with contextlib.closing(handovers):
                 await next(asyncio.as_completed(work))  # a timer ends only with a bug
     log.info("stopped; the guard stays as it is")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,11 +11,11 @@ from dataclasses import replace
 from ..config import Config
 from ..errors import RefusedError, SchedulerError
 from ..ledger import obstacles
-from ..model import Cgroup, Lease, ProcessId, State
+from ..model import Cgroup, Identity, Lease, State
 from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..node.members import find_daemon, members
-from ..schedulers import Assignment, Job, Scheduler, Standing, Verdict
+from ..schedulers import Assignment, Job, Scheduler, Standing, Verdict, job_members
 from . import lookups
 from .events import logging_errors
 from .keeper import Keeper
@@ -37,7 +38,7 @@ class Adoption:
         self._scheduler = scheduler
         self._checks_at = 0.0
         self._is_starting = True  # the first scan is still to come
-        self._unknown_since: dict[ProcessId, float] = {}
+        self._unknown_since: dict[Identity, float] = {}
         keeper.after_each_commit(self._follow_restarts)
 
     async def start(self, node_was_open: bool) -> None:
@@ -46,7 +47,7 @@ class Adoption:
             for job in self._scheduler.running_jobs():
                 with contextlib.suppress(RefusedError):
                     await self._adopt(job, node_was_open)
-        if provisional := [lease for lease in self._ledger.live() if lease.provisional]:
+        if provisional := [lease for lease in self._own_leases() if lease.provisional]:
             try:
                 asking = self._scheduler.standings(provisional, await lookups.gpus())
                 self._settle(await asyncio.wait_for(asking, _FIRST_ANSWER_SECONDS))
@@ -57,20 +58,33 @@ class Adoption:
         self._is_starting = False
 
     async def tick(self) -> None:
-        leases = [lease for lease in self._ledger.live() if lease.origin == self._scheduler.name]
+        leases = self._own_leases()
         is_urgent = self._unknown_since or any(lease.provisional for lease in leases)
-        now = time.monotonic()
         if not leases:
             self._unknown_since = {}
-        elif is_urgent or now >= self._checks_at:
-            self._checks_at = now + _CHECK_SECONDS
-            since, self._unknown_since = self._unknown_since, {}
-            for owner, standing in (await self.ask_about(leases)).items():
-                if standing.verdict is Verdict.IS_UNKNOWN:
-                    self._unknown_since[owner] = since.get(owner, now)
-            self._end_disowned(since, now)
+        elif is_urgent or time.monotonic() >= self._checks_at:
+            await self.check()
 
-    async def ask_about(self, leases: Sequence[Lease]) -> dict[ProcessId, Standing]:
+    async def check(self) -> None:
+        """Ends the leases of jobs that ended unseen."""
+        now = time.monotonic()
+        self._checks_at = now + _CHECK_SECONDS
+        since, self._unknown_since = self._unknown_since, {}
+        is_worth_it = self._scheduler.is_worth_asking_about
+        leases = [lease for lease in self._own_leases() if lease.provisional or is_worth_it(lease)]
+        standings = await self.ask_about(leases) if leases else {}
+        for lease in self._own_leases():
+            standing = standings.get(lease.identity)
+            if standing and standing.verdict is Verdict.HAS_ENDED:
+                self._end(lease, "its job has ended")
+            elif standing and standing.verdict is Verdict.IS_UNKNOWN:
+                self._unknown_since[lease.identity] = since.get(lease.identity, now)
+                # It takes two answers in a row, and the grace.
+                is_due = now - since.get(lease.identity, math.inf) >= self._config.grace_seconds
+                if is_due and self._keeper.kills(lease):
+                    self._end(lease, "its scheduler no longer knows it")
+
+    async def ask_about(self, leases: Sequence[Lease]) -> dict[Identity, Standing]:
         standings = await self._scheduler.standings(leases, await lookups.gpus())
         if self._settle(standings):
             self._keeper.reconcile()
@@ -83,10 +97,13 @@ class Adoption:
             self._end_without_kill(lease, f"its cgroup has passed to the job in {job.slot}")
             self._keeper.reconcile()
 
+    def _own_leases(self) -> list[Lease]:
+        return [lease for lease in self._ledger.live() if lease.origin == self._scheduler.name]
+
     def _follow_restarts(self) -> None:
         """A job from before gpufence has no hook to tell us of its new cgroup."""
-        for lease in self._ledger.live():
-            if lease.enforced or lease.origin != self._scheduler.name:
+        for lease in self._own_leases():
+            if lease.enforced or not lease.owner:
                 continue
             for old in lease.cgroups:
                 with logging_errors(), contextlib.suppress(RefusedError):
@@ -99,20 +116,12 @@ class Adoption:
         owners = {self._scheduler.owner_of(each) for each in members(self._hierarchy, cgroup)}
         return lease.owner in owners if owners else not self._scheduler.has_successor(lease)
 
-    def _end_disowned(self, since: Mapping[ProcessId, float], now: float) -> None:
-        """It takes two answers in a row, and the grace."""
-        for owner in since.keys() & self._unknown_since.keys():
-            lease = self._ledger.owned_by(owner)
-            if (
-                lease
-                and self._keeper.kills(lease)
-                and now - since[owner] >= self._config.grace_seconds
-            ):
-                self._keeper.end(lease, "its scheduler no longer knows it")
-                self._keeper.reconcile()
+    def _end(self, lease: Lease, why: str) -> None:
+        self._keeper.end(lease, why)
+        self._keeper.reconcile()
 
     async def _adopt(self, job: Job, node_was_open: bool) -> None:
-        own = self._ledger.owned_by(job.owner)
+        own = self._ledger.owned_by(job.owner) if job.owner else None
         found = self._ledger.on_cgroup(job.cgroup.id)
         is_recovered = found is not None and found.origin == "recovered"
         if not is_recovered and not node_was_open:
@@ -125,28 +134,27 @@ class Adoption:
             self._ledger.add_cgroup(own.name, job.cgroup)
             return
         lease = found if found and is_recovered else await self._watched_lease(job)
-        origin = self._scheduler.name
-        self._ledger.put(
-            replace(lease, origin=origin, owner=job.owner, slot=job.slot, provisional=True)
-        )
+        lease = replace(lease, owner=job.owner, slot=job.slot, job_id=job.id)
+        self._ledger.put(replace(lease, origin=self._scheduler.name, provisional=True))
 
     async def _watched_lease(self, job: Job) -> Lease:
         """On every GPU, so that none is granted under the job before its scheduler answers."""
         for other in self._ledger.live():
             has_ended = other.owner and not processes.is_alive(other.owner)
             if not has_ended and obstacles.nesting([job.cgroup], other):
-                raise RefusedError(f"the job in {job.slot} is inside {other}")
-        if find_daemon(members(self._hierarchy, job.cgroup)):
+                raise RefusedError(f"the job in {job.cgroup.path} is inside {other}")
+        if find_daemon(job_members(self._hierarchy, job.cgroup, self._scheduler)):
             raise RefusedError(f"the job in {job.slot} has no cgroup of its own")
         uid = self._hierarchy.owner(job.cgroup.path)
         user, gpus = await lookups.user_name(uid), tuple(await lookups.gpus())
-        return Lease(f"adopted-{job.owner.pid}", "", uid, user, gpus, (job.cgroup,), enforced=False)
+        name = f"adopted-{job.owner.pid if job.owner else job.cgroup.id}"
+        return Lease(name, "", uid, user, gpus, (job.cgroup,), enforced=False)
 
-    def _settle(self, standings: Mapping[ProcessId, Standing]) -> bool:
+    def _settle(self, standings: Mapping[Identity, Standing]) -> bool:
         """Gives provisional leases their jobs' names and GPUs. Returns whether any changed."""
         before = list(self._ledger)
         for lease in self._ledger.live():
-            standing = standings.get(lease.owner) if lease.owner and lease.provisional else None
+            standing = standings.get(lease.identity) if lease.provisional else None
             if standing is None:
                 continue
             is_running = standing.verdict in (Verdict.RUNS, Verdict.YIELDS)
@@ -171,6 +179,8 @@ class Adoption:
             name = next(name for name in names if not self._ledger.get(name))
             gpus, shared = assignment.gpus, assignment.shared
             lease = replace(lease, name=name, gpus=gpus, shared=shared, provisional=False)
+            if assignment.uid is not None:
+                lease = replace(lease, uid=assignment.uid, user=assignment.user)
             self._ledger.put(lease)
             watched = "" if lease.enforced else ", only watched"
             log.info("adopted %s on %s%s", lease, ", ".join(map(str, gpus)), watched)

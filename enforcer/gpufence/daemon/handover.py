@@ -6,7 +6,7 @@ import signal
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..errors import GpufenceError, NodeError, RefusedError, describe
+from ..errors import GpufenceError, JobEndedError, NodeError, RefusedError, describe
 from ..fence import MAX_LEASE_DEPTH
 from ..ledger.obstacles import Obstacle
 from ..ledger.waiters import Admitted, Ended, Evicting, Refused, Waiter
@@ -14,7 +14,7 @@ from ..model import Cgroup, Lease, ProcessId
 from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..node.members import find_daemon, members
-from ..schedulers import Scheduler
+from ..schedulers import Scheduler, job_members
 from .events import exit_of, first_exit_of, in_background
 from .keeper import Keeper
 
@@ -185,7 +185,8 @@ class Handovers:
 
     def _processes(self, victim: Lease) -> list[ProcessId]:
         lease = self._ledger.get(victim.name) or victim  # a restart gives it a new cgroup
-        found = [each for cgroup in lease.cgroups for each in members(self._hierarchy, cgroup)]
+        scheduler = self._schedulers.get(lease.origin)
+        found = [p for each in lease.cgroups for p in job_members(self._hierarchy, each, scheduler)]
         return [] if find_daemon(found) else [p for p in found if p not in lease.leftovers]
 
 
@@ -204,5 +205,5 @@ def check_leasable(hierarchy: Hierarchy, cgroup: Cgroup) -> None:
     raise RefusedError(f"cannot lease cgroup {cgroup.path}: {problem}")
 
 
-def _ended_early(lease: Lease) -> RefusedError:
-    return RefusedError(f"job {lease.name} ended before it got its lease")
+def _ended_early(lease: Lease) -> JobEndedError:
+    return JobEndedError(f"job {lease.name} ended before it got its lease")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .. import store
 from ..config import Config
 from ..errors import GpufenceError, RefusedError, SchedulerError, UnusableGpuError, describe
-from ..model import Gpu, Lease, ProcessId
+from ..model import Gpu, Identity, Lease, ProcessId
 from ..protocol import Reply
 from ..schedulers.htcondor import Htcondor, ads, advert, offline
 from ..schedulers.htcondor.startd import Startd
@@ -51,7 +51,7 @@ class Liaison:
         self._ledger = keeper.ledger
         self._htcondor = htcondor
         self._watchers: list[_Watcher] = []
-        self._contested: set[tuple[Gpu, object]] = set()  # each with the job that is in the way
+        self._contested: set[tuple[Gpu, Identity]] = set()  # each with the job that is in the way
         self._has_met_unusable_id = False
         self._has_lost_contact = False
         self._pauses: dict[str, _Pause] = {}
@@ -100,7 +100,7 @@ class Liaison:
                 if each.gpu and (other := each.holder or each.waiter):
                     # HTCondor would go on to offer the other GPUs of a lease that is not its own.
                     gpus = other.gpus if other.slot is None else (each.gpu,)
-                    self._contested.update((gpu, _identity(other)) for gpu in gpus)
+                    self._contested.update((gpu, other.identity) for gpu in gpus)
         elif isinstance(error, UnusableGpuError):
             self._has_met_unusable_id = True
         elif isinstance(error, SchedulerError):
@@ -178,12 +178,7 @@ class Liaison:
 
     def _is_out_of_use(self, gpu: Gpu) -> bool:
         leases = (*self._ledger, *(waiter.lease for waiter in self._ledger.waiters))
-        claims = {_identity(lease) for lease in leases if lease.holds(gpu)}
+        claims = {lease.identity for lease in leases if lease.holds(gpu)}
         own = {each for each in self._contested if each[0].is_same(gpu)}
         self._contested -= {each for each in own if each[1] not in claims}
         return bool(self._ledger.quarantines_of(gpu) or own & self._contested)
-
-
-def _identity(lease: Lease) -> object:
-    """Names are reused, and a scheduler's job can change its cgroup."""
-    return lease.owner or lease.cgroups

@@ -13,6 +13,7 @@ from typing import Any
 from ..errors import GpufenceError, NodeError, describe
 from ..model import Gpu, Holder, ProcessId, Quarantine
 from ..node import processes
+from ..schedulers import Scheduler
 from . import lookups
 from .events import first_exit_of, in_background, logging_errors
 from .keeper import Keeper
@@ -26,11 +27,12 @@ log = logging.getLogger(__name__)
 
 
 class Inspector:
-    def __init__(self, keeper: Keeper) -> None:
+    def __init__(self, keeper: Keeper, schedulers: Iterable[Scheduler]) -> None:
         self.unreadable: list[Holder] = []  # the last scan could not see into them
         self._were_opaque: set[ProcessId] = set()
         self._keeper = keeper
         self._ledger = keeper.ledger
+        self._schedulers = list(schedulers)
         self._scanner = _ScannerChild()
         self._one_at_a_time = asyncio.Lock()
         self._next_scan: asyncio.Task[list[Holder]] | None = None
@@ -87,13 +89,18 @@ class Inspector:
         rest = max(_REST_FACTOR * self._scanner.cpu_seconds, _LEAST_REST_SECONDS)
         self._rests_until = time.monotonic() + min(rest, _MOST_REST_SECONDS)
         holders = await self._with_user_names(holders)
-        holders = [holder for holder in holders if processes.is_alive(holder.process)]
+        holders = [h for h in holders if processes.is_alive(h.process) and not self._is_staff(h)]
         self._ledger.judge(holders, gpus, self._keeper.is_exempt)
         # An exit takes a moment. One that two scans have met is stuck.
         opaque = [holder for holder in holders if holder.opaque]
         self.unreadable = [h for h in opaque if not h.dying or h.process in self._were_opaque]
         self._were_opaque = {holder.process for holder in opaque}
         return holders
+
+    def _is_staff(self, holder: Holder) -> bool:
+        """slurmstepd may open every GPU for accounting, and only then move into a job's cgroup."""
+        is_own = any(scheduler.is_own(holder.process) for scheduler in self._schedulers)
+        return is_own and self._keeper.is_exempt(holder)
 
     async def _with_user_names(self, holders: list[Holder]) -> list[Holder]:
         """Only for those outside leases: a slow directory must not delay every handover."""

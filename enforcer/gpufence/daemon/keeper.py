@@ -128,13 +128,14 @@ class Keeper:
     def _end_finished_leases(self) -> bool:
         """An empty cgroup is no end: a scheduler's job can sit idle between steps.
 
-        Nor is a removed one, for a job with a slot: it gets a new one to restart from a checkpoint.
+        Nor is a removed one, for a starter's job: it gets a new one to restart from a checkpoint.
         """
         live = self.ledger.live()
         for lease in live:
+            has_starter = lease.owner and lease.slot
             with logging_errors():
                 if lease.owner and not processes.is_alive(lease.owner):
                     self.end(lease, f"its owner, pid {lease.owner.pid}, exited")
-                elif lease.slot is None and not any(map(self._hierarchy.exists, lease.cgroups)):
+                elif not has_starter and not any(map(self._hierarchy.exists, lease.cgroups)):
                     self.end(lease, "its cgroup was removed")
         return len(self.ledger.live()) < len(live)

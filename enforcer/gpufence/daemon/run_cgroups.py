@@ -1,4 +1,4 @@
-"""The cgroups that `gpufence run` gets. They are the only ones that we make, and remove."""
+"""The cgroups that `gpufence run` gets. We make them, and remove them."""
 
 import contextlib
 import json

@@ -12,12 +12,13 @@ from ..protocol import Reply
 from . import lookups
 from .events import logging_errors
 from .handover import BlockedError, Handovers, check_leasable
+from .htcondor_jobs import HtcondorJobs
+from .htcondor_liaison import Liaison
 from .inspector import Inspector
-from .jobs import Jobs
 from .keeper import Keeper
-from .liaison import Liaison
 from .run_cgroups import RunCgroups
 from .server import Peer
+from .slurm_jobs import SlurmJobs
 from .status import StatusReport, describe_lease
 from .teardown import Teardowns
 
@@ -31,7 +32,8 @@ class Service:
         handovers: Handovers,
         teardowns: Teardowns,
         inspector: Inspector,
-        jobs: Jobs,
+        htcondor_jobs: HtcondorJobs,
+        slurm_jobs: SlurmJobs,
         liaison: Liaison,
         status: StatusReport,
     ) -> None:
@@ -42,7 +44,8 @@ class Service:
         self._handovers = handovers
         self._teardowns = teardowns
         self._inspector = inspector
-        self._jobs = jobs
+        self._htcondor_jobs = htcondor_jobs
+        self._slurm_jobs = slurm_jobs
         self._liaison = liaison
         self._status = status
         self._run_cgroups = RunCgroups(hierarchy, keeper)
@@ -52,11 +55,18 @@ class Service:
             case protocol.Status():
                 return await self._status.for_user(peer.uid)
             case protocol.FenceHtcondorJob():
-                return self._granted(await self._jobs.fence(peer.require_process()))
+                return self._granted(await self._htcondor_jobs.fence(peer.require_process()))
             case protocol.WatchHtcondorAd():
                 return await self._liaison.serve(peer)
             case _ if peer.uid != 0:
                 raise RefusedError("only root may grant, release or quarantine GPUs")
+            case protocol.SlurmProlog():
+                await self._slurm_jobs.begin(request, peer.require_process())
+                return {}
+            case protocol.SlurmEpilog():
+                return {"problem": await self._slurm_jobs.end(request, peer.require_process())}
+            case protocol.SlurmHealth():
+                return {"problem": await self._slurm_jobs.check(request, peer.require_process())}
             case protocol.Grant():
                 return await self._grant(request, peer.process)
             case protocol.Run():

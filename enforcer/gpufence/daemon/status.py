@@ -1,5 +1,7 @@
 """The node's state, as `gpufence status` shows it."""
 
+from collections.abc import Callable, Sequence
+
 from .. import store
 from ..config import Config
 from ..fence import Fence
@@ -10,7 +12,6 @@ from . import lookups
 from .exemptions import ExemptUsers, doubts
 from .inspector import Inspector
 from .keeper import Keeper
-from .liaison import Liaison
 
 
 class StatusReport:
@@ -22,7 +23,7 @@ class StatusReport:
         keeper: Keeper,
         exempt_users: ExemptUsers,
         inspector: Inspector,
-        liaison: Liaison,
+        scheduler_warnings: Sequence[Callable[[], list[str]]],
     ) -> None:
         self._config = config
         self._hierarchy = hierarchy
@@ -31,7 +32,7 @@ class StatusReport:
         self._ledger = keeper.ledger
         self._exempt_users = exempt_users
         self._inspector = inspector
-        self._liaison = liaison
+        self._scheduler_warnings = scheduler_warnings
 
     async def for_user(self, uid: int) -> Reply:
         gpus = await lookups.gpus()
@@ -60,7 +61,7 @@ class StatusReport:
         return found
 
     def _warnings_for_root(self, gpus: list[Gpu]) -> list[str]:
-        found = self._liaison.warnings()
+        found = [warning for warnings in self._scheduler_warnings for warning in warnings()]
         for each in self._ledger.quarantines:
             if each.by_admin and not any(map(each.covers, gpus)):
                 found.append(f"{each.gpu.id} is quarantined, and not on this node: {each.reason}")

@@ -11,8 +11,8 @@ from ..ledger import rights
 from ..model import Cgroup, Holder, Lease, ProcessId, Quarantine, State
 from ..node import processes
 from ..node.cgroups import Hierarchy
-from ..node.members import find_daemon, kill_all, members
-from ..schedulers import Scheduler
+from ..node.members import find_daemon, kill_all
+from ..schedulers import Scheduler, job_members
 from .events import exit_of, in_background, logging_errors
 from .inspector import SCAN_SECONDS, Inspector
 from .keeper import Keeper
@@ -102,32 +102,18 @@ class Teardowns:
 
     def _kill(self, lease: Lease) -> list[ProcessId]:
         """Call it once for a lease: later, its cgroups can be the next job's."""
+        scheduler = self._schedulers.get(lease.origin)
         doomed = []
         for cgroup in lease.cgroups:
             if lease.origin == "run" and not self._hierarchy.is_populated(cgroup):
                 self._hierarchy.remove(cgroup)  # or a command that is slow to start would join it
-            present = members(self._hierarchy, cgroup)
-            if daemon := find_daemon(present):
+            if daemon := find_daemon(job_members(self._hierarchy, cgroup, scheduler)):
                 log.error("not killing %s: its cgroup %s now holds %s", lease, cgroup.path, daemon)
-                continue
-            own = self._without_later_jobs(present, lease)
-            if own == present:
-                kill_all(self._hierarchy, cgroup)
-                own = self._without_later_jobs(members(self._hierarchy, cgroup), lease)
+            elif scheduler:
+                doomed += scheduler.kill(lease, cgroup)
             else:
-                for process in own:
-                    processes.kill(process)
-            doomed += own
+                doomed += kill_all(self._hierarchy, cgroup)
         return [process for process in doomed if process not in lease.leftovers]
-
-    def _without_later_jobs(self, present: list[ProcessId], lease: Lease) -> list[ProcessId]:
-        """HTCondor puts the next job into a cgroup that it could not remove."""
-        scheduler = self._schedulers.get(lease.origin)
-        if scheduler is None:
-            return present
-        later = {scheduler.owner_of(process) for process in present} - {lease.owner}
-        arrivals = [owner.started for owner in later if owner is not None]
-        return [process for process in present if not arrivals or process.started < min(arrivals)]
 
     async def _until_gone(self, lease: Lease, dying: set[ProcessId]) -> None:
         for process in dying:

@@ -1,7 +1,7 @@
 """The processes of a cgroup: who they are, and how to kill them and nobody else."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ..model import Cgroup, ProcessId
 from . import processes
@@ -14,6 +14,7 @@ _DAEMONS = (
     "condor_schedd",
     "slurmd",
     "slurmctld",
+    "slurmstepd",
 )
 
 
@@ -31,22 +32,30 @@ def find_daemon(candidates: Iterable[ProcessId]) -> str | None:
             return f"gpufence itself (pid {process.pid})"
         if process.pid == 1:
             return "init (pid 1)"
-        program = processes.root_program(process)
-        if program and program.name in _DAEMONS:
-            return f"{program.name} (pid {process.pid})"
+        if (name := root_program_name(process)) in _DAEMONS:
+            return f"{name} (pid {process.pid})"
     return None
 
 
-def kill_all(hierarchy: Hierarchy, cgroup: Cgroup) -> None:
-    if not hierarchy.write(cgroup, "cgroup.kill", "1"):
-        freeze_and_kill(hierarchy, cgroup)
+def root_program_name(process: ProcessId) -> str | None:
+    program = processes.root_program(process)
+    return program.name.removesuffix("-wlm") if program else None  # as Debian names Slurm's
 
 
-def freeze_and_kill(hierarchy: Hierarchy, cgroup: Cgroup) -> None:
-    """For kernels before 5.14. Frozen processes cannot fork, but SIGKILL still ends them."""
+def kill_all(
+    hierarchy: Hierarchy, cgroup: Cgroup, but: Collection[ProcessId] = ()
+) -> list[ProcessId]:
+    """Returns those that have yet to die."""
+    if but or not hierarchy.write(cgroup, "cgroup.kill", "1"):
+        freeze_and_kill(hierarchy, cgroup, but)
+    return [process for process in members(hierarchy, cgroup) if process not in but]
+
+
+def freeze_and_kill(hierarchy: Hierarchy, cgroup: Cgroup, but: Collection[ProcessId] = ()) -> None:
+    """Also for kernels before 5.14. Frozen processes cannot fork, but SIGKILL still ends them."""
     hierarchy.write(cgroup, "cgroup.freeze", "1")
     try:
-        signalled: set[ProcessId] = set()
+        signalled = set(but)
         while fresh := set(members(hierarchy, cgroup)) - signalled:
             for process in fresh:
                 processes.kill(process)

@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
-from ..model import Cgroup, Gpu, Lease, ProcessId
+from ..model import Cgroup, Gpu, Identity, Lease, ProcessId
+from ..node.cgroups import Hierarchy
+from ..node.members import members
 
 
 @dataclass(frozen=True)
 class Job:
     """What the node itself shows of a job, before the scheduler is asked."""
 
-    owner: ProcessId  # the scheduler's process, which lives as long as the job does
-    slot: str
+    owner: ProcessId | None  # the scheduler's process that lives as long as the job does
+    slot: str | None
     cgroup: Cgroup
+    id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Assignment:
     job_id: str
     gpus: tuple[Gpu, ...]
     shared: tuple[str, ...]  # addresses of those that the site shares on purpose
+    uid: int | None = None  # where the job's cgroup does not show it
+    user: str = ""
 
 
 class Verdict(Enum):
@@ -31,6 +36,7 @@ class Verdict(Enum):
     YIELDS = auto()  # it runs, but is to be evicted for any other job, as backfill is
     VACATES = auto()  # it is being evicted, and the scheduler times its grace
     IS_KILLED = auto()  # its grace is over
+    HAS_ENDED = auto()  # the scheduler is done with it, and will kill nothing that is left
     IS_UNKNOWN = auto()  # the scheduler answers, and has no such job
 
 
@@ -45,22 +51,32 @@ class Standing:
 class Scheduler(Protocol):
     name: str
 
-    def job_of(self, process: ProcessId) -> Job:
-        """The job that a process is in. Raises RefusedError if there is none."""
-
-    async def assignment(self, job: Job, gpus: Sequence[Gpu]) -> Assignment:
-        """Raises SchedulerError or RefusedError rather than guess."""
+    def running_jobs(self) -> list[Job]:
+        """Those past their hook, once for each of their cgroups. It needs no scheduler's answer."""
 
     async def standings(
         self, leases: Sequence[Lease], gpus: Sequence[Gpu]
-    ) -> dict[ProcessId, Standing]:
-        """By owner. Raises SchedulerError: silence is never taken for the end of a job."""
+    ) -> dict[Identity, Standing]:
+        """Raises SchedulerError: silence is never taken for the end of a job."""
+
+    def is_worth_asking_about(self, lease: Lease) -> bool:
+        """On the timer. One answer may cost the whole cluster's controller."""
+
+    def owner_of(self, process: ProcessId) -> ProcessId | None:
+        """The live owner of the job that a process is in, if any."""
 
     def has_successor(self, lease: Lease) -> bool:
         """Whether a later job has its slot, and so may have its cgroup's name."""
 
-    def running_jobs(self) -> list[Job]:
-        """Those past their hook, once for each of their cgroups. It needs no scheduler's answer."""
+    def is_own(self, process: ProcessId) -> bool:
+        """Whether it is the scheduler's own, though it lives in a job's cgroup."""
 
-    def owner_of(self, process: ProcessId) -> ProcessId | None:
-        """The live owner of the job that a process is in, if any."""
+    def kill(self, lease: Lease, cgroup: Cgroup) -> list[ProcessId]:
+        """Kills a job's processes and no others. Returns those that have yet to die."""
+
+
+def job_members(
+    hierarchy: Hierarchy, cgroup: Cgroup, scheduler: Scheduler | None
+) -> list[ProcessId]:
+    present = members(hierarchy, cgroup)
+    return [process for process in present if not (scheduler and scheduler.is_own(process))]

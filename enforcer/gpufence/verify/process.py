@@ -1,24 +1,21 @@
-"""Sets what the kernel lets one process open beside what its lease says. Needs no daemon."""
+"""Sets what the kernel lets one process open beside what its lease says."""
 
-import contextlib
 import errno
 import os
 from dataclasses import asdict, dataclass
 
-from . import store
-from .errors import NodeError
-from .fence import Rules, rules_in_force
-from .ledger import Ledger
-from .model import Gpu, Lease
-from .node import inventory, processes
-from .node.cgroups import Hierarchy, lineage
-from .node.probe import probe
+from .. import store
+from ..errors import NodeError
+from ..fence import Rules, rules_in_force
+from ..ledger import Ledger
+from ..model import Gpu, Lease
+from ..node import inventory, processes
+from ..node.cgroups import Hierarchy, lineage
+from ..node.probe import probe
+from ..schedulers.slurm.steps import may_be_narrowed
+from . import Finding, no_guard
 
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    message: str
+_FOREIGN_DENIAL = "another device program denies it"
 
 
 @dataclass(frozen=True)
@@ -66,14 +63,18 @@ def verify_process(pid: int) -> Report:
     caller = _Caller({cgroup.id for cgroup in cgroups}, {credentials.uids[0], credentials.uids[3]})
     who = processes.describe(process)
 
-    findings = [] if rules else [Finding("no-guard", _why_no_guard())]
+    findings = [] if rules else [no_guard()]
     access = []
     for device, gpu in gpus.items():
         can_open = errnos[device] == 0
         reason = caller.reason(gpu, errnos[device], rules)
         access.append(Access(gpu, can_open, reason))
         is_leased = lease is not None and lease.holds(gpu)
-        if is_leased and not can_open:
+        if is_leased and reason == _FOREIGN_DENIAL and may_be_narrowed(cgroups[-1].path):
+            access[-1] = Access(
+                gpu, False, "its job's, and another program keeps it from this step"
+            )
+        elif is_leased and not can_open:
             message = f"{who} cannot open {device}, which {lease} leases: {reason}"
             findings.append(Finding("leased-but-denied", message))
         elif can_open and not is_leased and rules and (lease or not caller.exemption(rules)):
@@ -100,13 +101,13 @@ class _Caller:
             return f"the device file gives: {os.strerror(outcome)}"
         allowed, rule = self._rule(gpu, rules) if rules else (True, "no guard")
         if allowed and outcome:
-            return "another device program denies it"
+            return _FOREIGN_DENIAL
         if not allowed and not outcome:
             return "the guard only counts it, as in audit mode"
         return rule
 
     def _rule(self, gpu: Gpu, rules: Rules) -> tuple[bool, str]:
-        if any((each, gpu.major, gpu.minor) in rules.grants for each in self.cgroup_ids):
+        if self.cgroup_ids & rules.grantees(gpu):
             return True, "granted to its cgroup"
         if self.cgroup_ids & rules.leased:
             return False, "not in its lease"
@@ -114,18 +115,3 @@ class _Caller:
             return True, "its lease is only watched"
         exemption = self.exemption(rules)
         return exemption is not None, exemption or "no lease"
-
-
-def guard_state() -> str | None:
-    """None if we may not look."""
-    if store.is_disarmed():
-        return "disarmed"
-    with contextlib.suppress(NodeError, OSError):
-        if os.geteuid() == 0:
-            return "armed" if rules_in_force(Hierarchy.find()) else "NOT armed"
-    return None
-
-
-def _why_no_guard() -> str:
-    cause = "gpufence is disarmed" if store.is_disarmed() else "the guard is not armed"
-    return f"{cause}, so it fences nothing; start gpufence daemon"

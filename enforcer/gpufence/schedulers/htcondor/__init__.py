@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ...errors import RefusedError, SchedulerError
-from ...model import Gpu, Lease, ProcessId
+from ...model import Cgroup, Gpu, Identity, Lease, ProcessId
 from ...node import processes
 from ...node.cgroups import Hierarchy
+from ...node.members import kill_all, members
 from .. import Assignment, Job, Standing, Verdict
 from . import ads, starters
 from .startd import Startd
@@ -28,7 +29,29 @@ class Htcondor:
     def owner_of(self, process: ProcessId) -> ProcessId | None:
         return starters.starter_above(process)
 
+    def is_own(self, process: ProcessId) -> bool:
+        return False
+
+    def is_worth_asking_about(self, lease: Lease) -> bool:
+        return True
+
+    def kill(self, lease: Lease, cgroup: Cgroup) -> list[ProcessId]:
+        present = members(self._hierarchy, cgroup)
+        own = self._without_later_jobs(present, lease)
+        if own == present:
+            return self._without_later_jobs(kill_all(self._hierarchy, cgroup), lease)
+        for process in own:
+            processes.kill(process)
+        return own
+
+    def _without_later_jobs(self, present: list[ProcessId], lease: Lease) -> list[ProcessId]:
+        """HTCondor puts the next job into a cgroup that it could not remove."""
+        later = {self.owner_of(process) for process in present} - {lease.owner}
+        arrivals = [owner.started for owner in later if owner is not None]
+        return [process for process in present if not arrivals or process.started < min(arrivals)]
+
     def job_of(self, process: ProcessId) -> Job:
+        """Raises RefusedError if the process is in none."""
         starter = starters.starter_above(process)
         if starter is None:
             raise RefusedError(f"pid {process.pid} is not part of an HTCondor job on this node")
@@ -78,6 +101,8 @@ class Htcondor:
         return self._startds[parent]
 
     async def assignment(self, job: Job, gpus: Sequence[Gpu]) -> Assignment:
+        """Raises SchedulerError or RefusedError rather than guess."""
+        assert job.owner and job.slot
         startd = self.startd_of(job.owner)
         if startd is None:
             raise RefusedError(f"the starter of {job.slot} has exited")
@@ -93,7 +118,7 @@ class Htcondor:
 
     async def standings(
         self, leases: Sequence[Lease], gpus: Sequence[Gpu]
-    ) -> dict[ProcessId, Standing]:
+    ) -> dict[Identity, Standing]:
         jobs: defaultdict[Startd | None, dict[ProcessId, str]] = defaultdict(dict)
         for lease in leases:
             if lease.owner and lease.slot:
@@ -101,7 +126,7 @@ class Htcondor:
         # A starter that outlived its startd is unknown to the next one, once there is a next one.
         newest = max((each.process.started for each in self._living()), default=0)
         orphans = (starter for starter in jobs.pop(None, {}) if starter.started < newest)
-        found = dict.fromkeys(orphans, Standing(Verdict.IS_UNKNOWN))
+        found: dict[Identity, Standing] = dict.fromkeys(orphans, Standing(Verdict.IS_UNKNOWN))
         for startd, slot_of in jobs.items():
             assert startd
             slots = await startd.slot_ads(*slot_of.values())

@@ -3,15 +3,15 @@
 import asyncio
 import os
 import re
-import stat
 from collections.abc import Mapping
 from pathlib import Path
 
 import gpufence_hooks
 
 from ... import paths
-from ...errors import GpufenceError
-from . import advert, offline, tools
+from .. import tools
+from ..installed import hook_path, why_closed_to_users
+from . import advert, offline
 
 _WRAPPER = "USER_JOB_WRAPPER"
 # The wrapper takes no arguments and must chain while the daemon is down, so the site's wrapper
@@ -26,9 +26,7 @@ _OFFLINE = "OFFLINE_MACHINE_RESOURCE_GPUs"
 
 def integrate() -> tuple[str, list[str]]:
     """The configuration, and warnings for the admin."""
-    wrapper = gpufence_hooks.installed_path(gpufence_hooks.HTCONDOR_WRAPPER)
-    if wrapper is None:
-        raise GpufenceError(f"{gpufence_hooks.HTCONDOR_WRAPPER} is missing: reinstall gpufence")
+    wrapper = hook_path(gpufence_hooks.HTCONDOR_WRAPPER)
     warnings = []
     if problem := _why_jobs_cannot_run(wrapper):
         warnings.append(
@@ -122,9 +120,7 @@ async def _site_settings(tool: str) -> list[tuple[str, str, str]]:
 
 
 def _why_jobs_cannot_run(wrapper: Path) -> str | None:
-    for path in (*reversed(wrapper.parents), wrapper):
+    for path in wrapper.parents:
         if str(path) in ("/tmp", "/var/tmp"):
             return f"HTCondor gives each job its own {path}"
-        if not path.stat().st_mode & stat.S_IXOTH:
-            return f"{path} is closed to other users"
-    return None
+    return why_closed_to_users(wrapper)

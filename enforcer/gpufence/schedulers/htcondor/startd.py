@@ -8,7 +8,7 @@ from pathlib import Path
 from ...errors import SchedulerError, describe
 from ...model import ProcessId
 from ...node import processes
-from . import tools
+from .. import tools
 from .ads import Ad
 
 

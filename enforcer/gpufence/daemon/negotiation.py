@@ -1,0 +1,103 @@
+"""Leases a scheduler's job its GPUs, which the scheduler hands out before the last job is gone."""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+
+from ..config import Config
+from ..errors import JobEndedError, SchedulerError
+from ..ledger.obstacles import Obstacle
+from ..ledger.waiters import Waiter
+from ..model import Identity, Lease, ProcessId
+from ..node.cgroups import Hierarchy
+from ..schedulers import Scheduler, Standing, Verdict
+from .adoption import Adoption
+from .handover import BlockedError, Handovers
+from .keeper import Keeper
+
+_POLL_SECONDS = 1
+_LEAST_PATIENCE_SECONDS = 15  # a startd notices a conflict only every 5
+_LONGEST_WAIT_SECONDS = 3600
+_OWN_KILL_SECONDS = 1  # a scheduler that kills a job itself is sure to requeue it
+
+log = logging.getLogger(__name__)
+
+
+class Negotiator:
+    def __init__(
+        self,
+        config: Config,
+        hierarchy: Hierarchy,
+        keeper: Keeper,
+        handovers: Handovers,
+        scheduler: Scheduler,
+        adoption: Adoption,
+    ) -> None:
+        self._hierarchy = hierarchy
+        self._ledger = keeper.ledger
+        self._handovers = handovers
+        self._scheduler = scheduler
+        self._adoption = adoption
+        self._grace = config.grace_seconds
+        self._patience = max(config.grace_seconds + config.kill_seconds, _LEAST_PATIENCE_SECONDS)
+
+    async def acquire(self, wanted: Lease, callers: Sequence[ProcessId]) -> Lease:
+        waiter = self._handovers.waiter(wanted, self._patience)
+        # Job ids repeat between schedds, and between the nodes of a parallel job.
+        waiter.alias = f"{wanted.name}@{wanted.slot}"
+        return await self._handovers.acquire(waiter, callers, lambda: self._negotiate(waiter))
+
+    async def _negotiate(self, waiter: Waiter) -> None:
+        """Follows the scheduler's word on each holder in the way, for as long as the job waits."""
+        limit = self._handovers.now() + _LONGEST_WAIT_SECONDS
+        while True:
+            lasting = [each for each in self._ledger.obstacles_to(waiter) if each.is_lasting]
+            if hopeless := [each for each in lasting if self._is_hopeless(each)]:
+                raise BlockedError(hopeless)
+            if lasting:
+                holders = [each.holder for each in lasting if each.holder]
+                try:
+                    standings = await self._adoption.ask_about([waiter.lease, *holders])
+                except SchedulerError as error:
+                    log.warning("%s waits, and the holders stay: %s", waiter.lease, error)
+                else:
+                    self._act_on(standings, waiter, limit)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _is_hopeless(self, obstacle: Obstacle) -> bool:
+        """A quarantine, or a lease that is not the scheduler's: the job should go elsewhere."""
+        if obstacle.holder:
+            return obstacle.holder.origin != self._scheduler.name
+        return obstacle.waiter is None
+
+    def _act_on(self, standings: Mapping[Identity, Standing], waiter: Waiter, limit: float) -> None:
+        def verdict_on(lease: Lease | None) -> Verdict | None:
+            standing = standings.get(lease.identity) if lease else None
+            return standing.verdict if standing else None
+
+        if verdict_on(waiter.lease) not in (Verdict.RUNS, Verdict.YIELDS):
+            raise JobEndedError(f"{waiter.lease} was itself evicted while it waited")
+        now = self._handovers.now()
+        lasting = [each for each in self._ledger.obstacles_to(waiter) if each.is_lasting]
+        if both := [each for each in lasting if verdict_on(each.holder) is Verdict.RUNS]:
+            raise BlockedError(both, "; the scheduler gave it to both")
+        for holder in (each.holder for each in lasting if each.holder):
+            is_over = not any(map(self._hierarchy.exists, holder.cgroups))
+            match verdict_on(holder):
+                case Verdict.HAS_ENDED:
+                    self._evict(holder, waiter, now)
+                case Verdict.IS_KILLED | Verdict.IS_UNKNOWN | Verdict.VACATES if is_over:
+                    self._evict(holder, waiter, now)
+                case Verdict.IS_KILLED if holder.enforced:
+                    self._evict(holder, waiter, now + min(self._grace, _OWN_KILL_SECONDS))
+                case Verdict.IS_UNKNOWN if holder.enforced:
+                    self._evict(holder, waiter, now + self._grace)
+                case Verdict.VACATES:
+                    waiter.evictions.pop(holder.name, None)
+                    waiter.deadline = min(now + self._patience, limit)
+                case Verdict.YIELDS:
+                    waiter.evictions.pop(holder.name, None)
+        self._handovers.advance()
+
+    def _evict(self, holder: Lease, waiter: Waiter, at: float) -> None:
+        waiter.evictions[holder.name] = min(at, waiter.evictions.get(holder.name, at))

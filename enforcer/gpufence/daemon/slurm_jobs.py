@@ -1,0 +1,193 @@
+"""Answers Slurm's Prolog, Epilog and health check."""
+
+import asyncio
+import contextlib
+import logging
+import weakref
+from dataclasses import replace
+from pathlib import PurePosixPath
+
+from .. import gpulist, protocol
+from ..config import Config
+from ..errors import GpufenceError, JobEndedError, RefusedError, SchedulerError, describe
+from ..model import Cgroup, Gpu, Lease, ProcessId, State
+from ..node import processes
+from ..node.cgroups import Hierarchy
+from ..schedulers.slurm import Slurm, numbering, steps
+from . import lookups
+from .adoption import Adoption
+from .events import logging_errors
+from .keeper import Keeper
+from .negotiation import Negotiator
+from .slurm_health import SlurmHealth
+from .teardown import Teardowns
+
+_CONTROLLER_TRIES, _RETRY_SECONDS = 4, 2  # each try itself waits for a controller that restarts
+_LOCK_TRIES, _LOCK_PAUSE_SECONDS = 60, 0.05
+_CHECK_SECONDS = 10
+
+log = logging.getLogger(__name__)
+
+
+class SlurmJobs:
+    def __init__(
+        self,
+        config: Config,
+        hierarchy: Hierarchy,
+        keeper: Keeper,
+        teardowns: Teardowns,
+        slurm: Slurm,
+        adoption: Adoption,
+        negotiator: Negotiator,
+        health: SlurmHealth,
+    ) -> None:
+        self._config = config
+        self._hierarchy = hierarchy
+        self._keeper = keeper
+        self._ledger = keeper.ledger
+        self._teardowns = teardowns
+        self._slurm = slurm
+        self._adoption = adoption
+        self._negotiator = negotiator
+        self._health = health
+        self._locks: weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock]
+        self._locks = weakref.WeakValueDictionary()
+        keeper.after_each_commit(self._remove_spent_numberings)
+
+    async def begin(self, job: protocol.SlurmProlog, hook: ProcessId) -> None:
+        """No process of the job exists yet, and as a rule no cgroup."""
+        self._slurm.meet(job.node, job.conf, hook)
+        async with self._locks.setdefault((job.node, job.job_id), asyncio.Lock()):
+            try:
+                await self._begin(job, hook)
+            except JobEndedError as error:
+                log.info("%s", error)  # a failure would drain the node over a cancelled job
+            except (GpufenceError, OSError) as error:
+                log.warning("cannot fence job %s: %s", job.job_id, describe(error))
+                self._health.note_refusal(job.node, _positions(job), error)
+                raise
+
+    async def end(self, job: protocol.SlurmEpilog, hook: ProcessId) -> str | None:
+        """Returns after teardown, with why the node should start no more GPU jobs."""
+        self._slurm.meet(job.node, job.conf, hook)
+        async with self._locks.setdefault((job.node, job.job_id), asyncio.Lock()):
+            for lease in self._leases_of(job):
+                if await self._still_runs(lease, job, hook):
+                    log.warning("ignoring an Epilog for %s, which Slurm says is running", lease)
+                else:
+                    await self._tear_down(lease)
+        return self._health.quarantine_on(job.node)
+
+    async def check(self, request: protocol.SlurmHealth, hook: ProcessId) -> str | None:
+        """Reconciles, and returns why the node should start no more GPU jobs."""
+        self._slurm.meet(request.node, request.conf, hook)
+        self._keeper.reconcile()
+        with contextlib.suppress(asyncio.TimeoutError), logging_errors():
+            await asyncio.wait_for(self._adoption.check(), _CHECK_SECONDS)
+        return await self._health.problem_on(request.node)
+
+    async def _begin(self, job: protocol.SlurmProlog, hook: ProcessId) -> None:
+        setup = await self._slurm.setup(job.node)
+        path = setup.job_cgroup(job.job_id, job.sluid)
+        gpus = await lookups.gpus()
+        by_position = await self._slurm.gpus_at(job.node, _positions(job), gpus)
+        own = gpulist.in_pci_order(by_position.values(), gpus)
+
+        self._keeper.catch_up()
+        lease = await self._lease_of_this_run(job, path, own, hook)
+        if not lease and own:
+            wanted = Lease(
+                name=job.job_id,
+                origin=self._slurm.name,
+                uid=job.uid,
+                user=await lookups.user_name(job.uid),
+                gpus=own,
+                shared=tuple(gpu.address for gpu in own) if await self._shares(job) else (),
+                cgroups=(self._cgroup(path),),
+                slot=job.node,
+                job_id=job.job_id,
+            )
+            try:
+                lease = await self._negotiator.acquire(wanted, [hook])
+            except Exception:
+                await self._remove_if_empty(wanted.cgroups[0])
+                raise
+        if lease:
+            numbering.write(lease, by_position, setup, self._config.visible_devices)
+
+    async def _lease_of_this_run(
+        self, job: protocol.SlurmProlog, path: str, gpus: tuple[Gpu, ...], hook: ProcessId
+    ) -> Lease | None:
+        """A Prolog can be repeated. An earlier run's lease is there if its Epilog was skipped."""
+        for lease in self._leases_of(job):
+            [cgroup] = lease.cgroups
+            if lease.state is State.LEASED and cgroup.path == path:
+                is_running = self._has_slurmstepd(cgroup, hook)
+                is_unused = not steps.has_begun(self._hierarchy, cgroup)
+                if (is_running or is_unused) and (lease.gpus == gpus or lease.provisional):
+                    return lease
+                if is_running:
+                    held = ", ".join(map(str, lease.gpus))
+                    raise RefusedError(f"{lease} is already running, on {held}")
+            await self._tear_down(lease)
+        return None
+
+    def _leases_of(self, job: protocol.SlurmJobRequest) -> list[Lease]:
+        """One that was rebuilt from the kernel's maps is known only by its cgroup."""
+        found = []
+        for lease in self._ledger:
+            path = lease.cgroups[0].path
+            scope, folder = PurePosixPath(path).parent.name, PurePosixPath(path).name
+            is_here = scope in (steps.SCOPE, f"{job.node}_{steps.SCOPE}")
+            is_rebuilt = lease.origin == "recovered" and folder in (f"job_{job.job_id}", job.sluid)
+            if is_here and is_rebuilt:
+                lease = replace(lease, origin=self._slurm.name, slot=job.node, job_id=job.job_id)
+                found.append(self._ledger.put(lease))
+            elif is_here and lease.job_id == job.job_id:
+                found.append(lease)
+        return found
+
+    def _has_slurmstepd(self, cgroup: Cgroup, hook: ProcessId) -> bool:
+        """With RunInJob, one lives only to run the hook."""
+        return bool(set(steps.slurmstepds(self._hierarchy, cgroup)) - {*processes.ancestors(hook)})
+
+    async def _still_runs(self, lease: Lease, job: protocol.SlurmEpilog, hook: ProcessId) -> bool:
+        """A requeued job keeps its id, so a late Epilog could meet the next run."""
+        if lease.state is not State.LEASED or not self._has_slurmstepd(lease.cgroups[0], hook):
+            return False
+        record = await self._slurm.controller(job.node).job(job.job_id)
+        return record is not None and record.runs_on(job.node)
+
+    async def _tear_down(self, lease: Lease) -> None:
+        if (current := self._ledger.get(lease.name)) and current.identity == lease.identity:
+            await self._teardowns.release(current)
+        await self._remove_if_empty(lease.cgroups[0])
+
+    async def _shares(self, job: protocol.SlurmProlog) -> bool:
+        for _ in range(_CONTROLLER_TRIES - 1):
+            with contextlib.suppress(SchedulerError):
+                return await self._slurm.shares(job.node, job.job_id)
+            await asyncio.sleep(_RETRY_SECONDS)
+        return await self._slurm.shares(job.node, job.job_id)
+
+    def _remove_spent_numberings(self) -> None:
+        with logging_errors():
+            numbering.keep_only(self._ledger)
+
+    def _cgroup(self, path: str) -> Cgroup:
+        """slurmstepd takes over the one that it finds, and removes it with the job's last step."""
+        with contextlib.suppress(FileExistsError):
+            return self._hierarchy.create(path)
+        return self._hierarchy.look_up(path)
+
+    async def _remove_if_empty(self, cgroup: Cgroup) -> None:
+        """Nobody else would, if the job never began or its slurmstepd was killed."""
+        with logging_errors():
+            for _ in range(_LOCK_TRIES):
+                if steps.remove_if_empty(self._hierarchy, cgroup):
+                    return
+                await asyncio.sleep(_LOCK_PAUSE_SECONDS)
+
+
+def _positions(job: protocol.SlurmJobRequest) -> list[int]:
+    return [int(each) for each in job.positions.split(",") if each]

@@ -1,0 +1,97 @@
+"""A job's cgroup, SCOPE/JOB/step_*/{slurm,user}, and who is who in it."""
+
+import contextlib
+import fcntl
+import os
+import re
+from pathlib import PurePosixPath
+
+from ...model import Cgroup, ProcessId
+from ...node import processes
+from ...node.cgroups import Hierarchy
+from ...node.members import kill_all, members, root_program_name
+
+SCOPE = "slurmstepd.scope"
+
+_STEP = re.compile(rf"(.*?/(?:[^/]+_)?{re.escape(SCOPE)}/[^/]+)/step_([^/]+)/(slurm|user)(?:/.*)?")
+_TITLE = re.compile(r"slurmstepd\S*: \[(\d+)\.")
+
+
+def node_in_scope_name(job_path: str) -> str | None:
+    """Builds for several slurmds on one host put it there."""
+    return PurePosixPath(job_path).parent.name.removesuffix(SCOPE).removesuffix("_") or None
+
+
+def may_be_narrowed(cgroup_path: str) -> bool:
+    """With ConstrainDevices, a step from srun gets only the GPUs that it asks for."""
+    step = _STEP.fullmatch(cgroup_path)
+    return step is not None and step[2][0].isdecimal()
+
+
+def is_slurmstepd(process: ProcessId) -> bool:
+    return root_program_name(process) == "slurmstepd"
+
+
+def slurmstepds(hierarchy: Hierarchy, job: Cgroup) -> list[ProcessId]:
+    homes = (each for each in hierarchy.descendants(job.path, 2) if each.path.endswith("/slurm"))
+    found = [p for home in homes for p in members(hierarchy, home) if is_slurmstepd(p)]
+    return found if hierarchy.exists(job) else []
+
+
+def has_begun(hierarchy: Hierarchy, job: Cgroup) -> bool:
+    return any(hierarchy.descendants(job.path, 1))
+
+
+def running_jobs() -> dict[str, str]:
+    """Each job's id, by its cgroup's path, which from 26.05 on does not tell it."""
+    found = {}
+    for process in filter(is_slurmstepd, processes.everyone()):
+        with contextlib.suppress(ProcessLookupError):
+            step = _STEP.fullmatch(processes.cgroup_path(process))
+            title = _TITLE.match(" ".join(processes.command_line(process)))
+            if step and title:
+                found[step[1]] = title[1]
+    return found
+
+
+def is_slurms_own(process: ProcessId) -> bool:
+    """slurmstepd, the scripts that it runs as root, and the sleep that holds its extern step."""
+    try:
+        step = _STEP.fullmatch(processes.cgroup_path(process))
+        if not step or processes.credentials(process).uids[0] != 0:
+            return False
+    except ProcessLookupError:
+        return False
+    if step[3] == "slurm":
+        return True
+    parent = next(processes.ancestors(process), None)
+    is_sleep = root_program_name(process) in ("sleep", "coreutils", "slurmstepd")
+    return step[2] == "extern" and is_sleep and parent is not None and is_slurmstepd(parent)
+
+
+def remove_if_empty(hierarchy: Hierarchy, job: Cgroup) -> bool:
+    """False if it is to be tried again: a slurmstepd locks the scope while it removes its own."""
+    if not hierarchy.exists(job):
+        return True
+    scope = os.open(hierarchy.directory(job.path).parent, os.O_DIRECTORY)
+    try:
+        fcntl.flock(scope, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not hierarchy.is_populated(job):
+            hierarchy.remove(job)
+        return True
+    except BlockingIOError:
+        return False
+    finally:
+        os.close(scope)
+
+
+def kill_job(hierarchy: Hierarchy, job: Cgroup) -> list[ProcessId]:
+    doomed = []
+    for part in hierarchy.descendants(job.path, 2) if hierarchy.exists(job) else ():
+        if (step := _STEP.fullmatch(part.path)) and step[1] == job.path:
+            present = members(hierarchy, part)
+            spared = set(filter(is_slurms_own, present))
+            # A user's TaskEpilog can leave a process beside slurmstepd.
+            if set(present) - spared:
+                doomed += kill_all(hierarchy, part, but=spared)
+    return doomed

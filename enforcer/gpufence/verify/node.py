@@ -1,0 +1,71 @@
+"""Sets the kernel's grants beside the leases, and beside Slurm's books, for the whole node."""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+
+from .. import store
+from ..errors import NodeError
+from ..fence import Rules, rules_in_force
+from ..ledger import Ledger
+from ..model import Gpu
+from ..node import inventory
+from ..node.cgroups import Hierarchy
+from . import Finding, no_guard, slurm
+
+_SECOND_LOOK_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    granted: dict[
+        Gpu, list[str]
+    ]  # the leases, or failing that the cgroups, that the kernel lets in
+    books: list[slurm.Books]
+    findings: list[Finding]
+
+    def as_json(self) -> dict[str, object]:
+        return {"ok": not self.findings, "findings": [asdict(each) for each in self.findings]}
+
+
+def verify_node() -> NodeReport:
+    if os.geteuid() != 0:
+        raise NodeError("verify needs root: it reads the guard's maps")
+    first = _look()
+    if not first.findings:
+        return first
+    # A job that starts or ends between two of the reads looks like a fault, but only once.
+    time.sleep(_SECOND_LOOK_SECONDS)
+    second = _look()
+    return replace(second, findings=[each for each in second.findings if each in first.findings])
+
+
+def _look() -> NodeReport:
+    hierarchy = Hierarchy.find()
+    gpus = inventory.read_gpus()
+    books = asyncio.run(slurm.read_books(hierarchy, gpus))
+    rules = rules_in_force(hierarchy)
+    ledger = store.load_ledger() or Ledger()
+    findings = list(_compare(ledger, rules, gpus)) if rules else [no_guard()]
+    for each in books:
+        findings += slurm.compare(each, ledger, rules, gpus)
+
+    def name(cgroup_id: int) -> str:
+        lease = ledger.on_cgroup(cgroup_id)
+        return lease.name if lease else f"cgroup id {cgroup_id}"
+
+    granted = {gpu: sorted(set(map(name, rules.grantees(gpu) if rules else ()))) for gpu in gpus}
+    return NodeReport(granted, books, findings)
+
+
+def _compare(ledger: Ledger, rules: Rules, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    for gpu in gpus:
+        leased = {c.id: lease for lease in ledger.live() if lease.holds(gpu) for c in lease.cgroups}
+        for cgroup_id in sorted(rules.grantees(gpu) - leased.keys()):
+            message = f"the kernel grants {gpu} to cgroup id {cgroup_id}, which has no lease on it"
+            yield Finding("grant-without-lease", message)
+        for cgroup_id in sorted(leased.keys() - rules.grantees(gpu)):
+            message = f"{leased[cgroup_id]} leases {gpu}, and the kernel has no grant for it"
+            yield Finding("lease-without-grant", message)

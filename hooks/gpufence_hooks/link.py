@@ -1,0 +1,73 @@
+"""A hook's end of the daemon's socket, and the files that speak while the daemon cannot."""
+
+import json
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+RUN = Path("/run/gpufence")
+
+_PROTOCOL_VERSION = 1
+_LEAST_SILENCE_SECONDS = 7  # a daemon that is at work breaks it every 5
+_RETRY_SECONDS = 0.2
+
+
+class LinkError(Exception):
+    """The daemon refused, or did not answer."""
+
+
+def is_enforcing() -> bool:
+    """In audit mode, and after disarm, no job is refused and no node drained."""
+    return _read("mode") not in ("audit", "disarmed")
+
+
+def ask(operation: str, patience: float, **fields: object) -> dict[str, Any]:
+    """Waits that long for a daemon that is silent, or restarting, and then asks it again."""
+    request = json.dumps({"version": _PROTOCOL_VERSION, "op": operation, **fields}) + "\n"
+    deadline = None
+    while True:
+        try:
+            reply: dict[str, Any] = json.loads(_exchange(request.encode(), patience))
+            break
+        except (OSError, ValueError) as error:
+            deadline = deadline or time.monotonic() + patience
+            is_hung = isinstance(error, TimeoutError)
+            if is_hung or time.monotonic() >= deadline or not is_enforcing():
+                raise LinkError(_describe_silence(error)) from error
+            time.sleep(_RETRY_SECONDS)
+    if not reply.get("ok"):
+        raise LinkError(reply.get("error"))
+    return reply
+
+
+def _exchange(request: bytes, patience: float) -> bytes:
+    with socket.socket(socket.AF_UNIX) as connection:
+        # A second at a time, so that disarm frees the jobs that a hung daemon holds up.
+        connection.settimeout(1)
+        connection.connect(str(RUN / "socket"))
+        connection.sendall(request)
+        reply, silent = b"", 0
+        while not reply.endswith(b"\n"):
+            try:
+                if not (piece := connection.recv(1 << 16)):
+                    raise ConnectionResetError(0, "it hung up")
+                reply, silent = reply + piece, 0
+            except TimeoutError:
+                silent += 1
+                if silent >= max(patience if is_enforcing() else 0, _LEAST_SILENCE_SECONDS):
+                    raise
+        return reply
+
+
+def _describe_silence(error: Exception) -> str:
+    cause = getattr(error, "strerror", None) or error
+    why = f"; it failed to start: {failure}" if (failure := _read("failure")) else ""
+    return f"the daemon does not answer on {RUN / 'socket'} ({cause}){why}"
+
+
+def _read(name: str) -> str:
+    try:
+        return (RUN / name).read_text(errors="replace").strip()
+    except OSError:
+        return ""

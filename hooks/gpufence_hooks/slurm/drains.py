@@ -1,0 +1,71 @@
+"""Drains the node, and undoes only the drains that gpufence made."""
+
+import contextlib
+import re
+import time
+from typing import NamedTuple
+
+from ..link import RUN
+from .slurmd import Installation
+
+_SIGNATURE = "gpufence: "
+# Slurm drains the node again a moment after a failed Prolog, and that drain would not be ours.
+_LAST_REFUSAL = RUN / "slurm-refusal"
+_SETTLING_SECONDS = 10
+
+
+class NodeState(NamedTuple):
+    flags: frozenset[str]
+    reason: str
+    offers_gpus: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "NodeState":
+        def field(name: str) -> str:
+            found = re.search(rf"^ +{name}=(.*)", text, re.M)
+            return found[1].strip() if found else ""
+
+        flags = frozenset(re.findall(r"[A-Z_]+", field("State").partition(" ")[0]))
+        reason = re.sub(r" \[[^\[]*@[^\[]*\]$", "", field("Reason"))
+        return cls(flags, reason, bool(re.search(r"(^|,)gpu:", field("Gres"), re.I)))
+
+    @property
+    def is_ours(self) -> bool:
+        return "DRAIN" in self.flags and self.reason.startswith(_SIGNATURE)
+
+    @property
+    def is_anothers(self) -> bool:
+        """Somebody else has taken it out of use, and their reason must stay."""
+        return not self.is_ours and any(f.startswith(("DRAIN", "DOWN", "FAIL")) for f in self.flags)
+
+
+class Drains:
+    def __init__(self, slurm: Installation, node: str) -> None:
+        self._slurm = slurm
+        self._node = node
+
+    def state(self) -> NodeState:
+        return NodeState.parse(self._slurm.run("scontrol", "--all", "show", "node", self._node))
+
+    def drain(self, problem: str, state: NodeState) -> None:
+        if not state.is_anothers and not (state.is_ours and problem in state.reason):
+            self._update("State=DRAIN", f"Reason={_SIGNATURE}{problem}")
+
+    def drain_for_refusal(self, problem: str) -> None:
+        """Ahead of Slurm, whose own reason would say only "Prolog error"."""
+        try:
+            self.drain(problem, self.state())
+        finally:
+            with contextlib.suppress(OSError):
+                RUN.mkdir(exist_ok=True)
+                _LAST_REFUSAL.touch()
+
+    def resume(self, state: NodeState) -> None:
+        with contextlib.suppress(OSError):
+            if 0 <= time.time() - _LAST_REFUSAL.stat().st_mtime < _SETTLING_SECONDS:
+                return
+        if state.is_ours and not any(flag.startswith("REBOOT") for flag in state.flags):
+            self._update("State=UNDRAIN")  # RESUME would also bring up a node that is down
+
+    def _update(self, *changes: str) -> None:
+        self._slurm.run("scontrol", "update", f"NodeName={self._node}", *changes)

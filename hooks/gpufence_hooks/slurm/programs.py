@@ -1,0 +1,146 @@
+"""Prolog, Epilog and the health check. Slurm drains the node if either of the first two fails."""
+
+import contextlib
+import os
+import sys
+import syslog
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .. import link
+from . import NUMBERINGS, SlurmError, slurmd
+from .chain import run_site_programs
+from .drains import Drains
+
+_JOB_PATIENCE_SECONDS = 30
+_HEALTH_PATIENCE_SECONDS = 15  # Slurm gives it 60, and the site's own check is still to come
+
+
+def prolog() -> int:
+    return _run("Prolog", _Hook.begin_job)
+
+
+def epilog() -> int:
+    return _run("Epilog", _Hook.end_job)
+
+
+def health_check() -> int:
+    return _run("HealthCheckProgram", _Hook.check_health)
+
+
+def _run(key: str, act: Callable[["_Hook"], bool]) -> int:
+    needed = ["SLURMD_NODENAME", *(["SLURM_JOB_ID"] if key != "HealthCheckProgram" else [])]
+    if sys.argv[1:] or not all(map(os.environ.get, needed)):
+        usage = f"this is Slurm's {key}. It takes no arguments, and needs {' and '.join(needed)}"
+        print(f"gpufence: {usage}; see gpufence integrate slurm", file=sys.stderr)
+        return 2
+    hook = _Hook()
+    succeeded = act(hook)
+    if not succeeded and key == "Prolog":
+        return 1
+    return run_site_programs(hook.slurm, key) or int(not succeeded)
+
+
+class _Hook:
+    def __init__(self) -> None:
+        self._node = os.environ["SLURMD_NODENAME"]
+        self._job_id = os.environ.get("SLURM_JOB_ID", "")
+        self._sluid = os.environ.get("SLURM_JOB_SLUID", "")
+        self._positions = os.environ.get("SLURM_JOB_GPUS", "")
+        found = slurmd.find(self._node, os.getpid())
+        self.slurm = found.slurm if found else slurmd.Installation()
+        if conf := os.environ.get("SLURM_CONF"):
+            self.slurm = self.slurm._replace(conf=Path(conf))
+        self._drains = Drains(self.slurm, self._node)
+
+    def begin_job(self) -> bool:
+        if not self._concerns_the_daemon():
+            return True
+        try:
+            uid = os.environ.get("SLURM_JOB_UID", "")
+            self._ask_for_job("slurm-prolog", uid=int(uid) if uid.isdecimal() else -1)
+        except link.LinkError as error:
+            is_named = f"job {self._job_id}" in str(error)
+            problem = str(error) if is_named else f"cannot fence job {self._job_id}: {error}"
+            _say(problem)
+            if self._positions and link.is_enforcing():
+                with _saying_errors():
+                    self._drains.drain_for_refusal(problem)
+                return False
+        return True
+
+    def end_job(self) -> bool:
+        """No GPU changes hands without the daemon, so one that is down can catch up later."""
+        if not self._concerns_the_daemon():
+            return True
+        try:
+            problem = self._ask_for_job("slurm-epilog")["problem"]
+        except link.LinkError as error:
+            _say(f"job {self._job_id} is not yet torn down: {error}")
+            return True
+        if problem and link.is_enforcing():
+            problem = f"after job {self._job_id}, {problem}"
+            _say(problem)
+            # Once the node is drained, a failure would only skip the site's other scripts.
+            with _saying_errors():
+                self._drains.drain(problem, self._drains.state())
+                return True
+            return False
+        return True
+
+    def check_health(self) -> bool:
+        if not _has_gpus_to_fence():
+            return True
+        try:
+            problem = self._ask("slurm-health", _HEALTH_PATIENCE_SECONDS)["problem"]
+        except link.LinkError as error:
+            problem = str(error)
+        with _saying_errors():
+            state = self._drains.state()
+            if problem and state.offers_gpus and link.is_enforcing():
+                _say(problem)
+                self._drains.drain(problem, state)
+            else:
+                self._drains.resume(state)
+            return True
+        return False
+
+    def _concerns_the_daemon(self) -> bool:
+        """A lease can be there without GPUs in the variable: after a resize, or an earlier run."""
+        folders = (f"job_{self._job_id}", self._sluid)
+        has_lease = any(any(NUMBERINGS.glob(f"{folder}@*")) for folder in folders)
+        return has_lease or (bool(self._positions) and _has_gpus_to_fence())
+
+    def _ask_for_job(self, operation: str, **fields: object) -> dict[str, Any]:
+        return self._ask(
+            operation,
+            _JOB_PATIENCE_SECONDS if self._positions else 0,
+            job_id=self._job_id,
+            sluid=self._sluid,
+            positions=self._positions,
+            **fields,
+        )
+
+    def _ask(self, operation: str, patience: float, **fields: object) -> dict[str, Any]:
+        conf = str(self.slurm.conf or "")
+        return link.ask(operation, patience, node=self._node, conf=conf, **fields)
+
+
+def _has_gpus_to_fence() -> bool:
+    """A node with other makers' GPUs needs no daemon. The device files may precede the driver."""
+    return any(Path("/proc/driver/nvidia/gpus").glob("*")) or any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+@contextlib.contextmanager
+def _saying_errors() -> Iterator[None]:
+    try:
+        yield
+    except SlurmError as error:
+        _say(str(error))
+
+
+def _say(message: str) -> None:
+    """slurmd logs a script's output only if it fails."""
+    print(f"gpufence: {message}", file=sys.stderr)
+    syslog.syslog(syslog.LOG_DAEMON | syslog.LOG_WARNING, message)

@@ -1,0 +1,151 @@
+"""Finds slurmd, and through it Slurm's tools and files. Hooks get no PATH."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from . import SlurmError
+
+Version = tuple[int, int]
+
+_NAMES = ("slurmd", "slurmd-wlm")  # the second is Debian's
+_CONFIGLESS = Path("/run/slurm/conf/slurm.conf")
+_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
+_FLAGS = re.compile(r"-([bcCDGhMsvVZ]*)(?:([dfLnN])(.*))?")
+_TOOL_SECONDS = 20
+
+
+class Installation(NamedTuple):
+    """As one slurmd uses it."""
+
+    slurmd: Path | None = None
+    conf: Path | None = None  # None leaves it to the tools
+
+    def tool(self, name: str) -> str:
+        """Also for slurmd, which works only under that name."""
+        beside = [self.slurmd.parent, self.slurmd.parent.parent / "bin"] if self.slurmd else []
+        search = [*map(str, beside), os.environ.get("PATH", _USUAL_PATH), _USUAL_PATH]
+        return shutil.which(name, path=os.pathsep.join(search)) or name
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """Ours is not passed on: SQUEUE_* and their like change what the tools print."""
+        kept = {key: os.environ[key] for key in ("LD_LIBRARY_PATH",) if key in os.environ}
+        return kept | {"PATH": _USUAL_PATH} | ({"SLURM_CONF": str(self.conf)} if self.conf else {})
+
+    def run(self, name: str, *arguments: str) -> str:
+        try:
+            result = subprocess.run(
+                [self.tool(name), *arguments],
+                env=self.environment,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                timeout=_TOOL_SECONDS,
+            )
+        except OSError as error:
+            raise SlurmError(f"cannot run {name}: {error.strerror}") from error
+        except subprocess.TimeoutExpired:
+            raise SlurmError(f"{name} gave no answer in {_TOOL_SECONDS} s") from None
+        if result.returncode != 0:
+            raise SlurmError(f"{name} failed: {' '.join((result.stderr or result.stdout).split())}")
+        return result.stdout
+
+    def version(self) -> Version:
+        return parse_version(self.run("slurmd" if self.slurmd else "scontrol", "-V"))
+
+    def find_conf(self) -> Path:
+        prefix = Path(self.tool("scontrol")).parent.parent
+        usual = (prefix / "etc/slurm.conf", Path("/etc/slurm/slurm.conf"), _CONFIGLESS)
+        if found := self.conf or next(filter(Path.is_file, usual), None):
+            return found
+        if named := re.search(
+            r"^SLURM_CONF += (/.*)", self.run("scontrol", "show", "config"), re.M
+        ):
+            return Path(named[1])
+        raise SlurmError("cannot find slurm.conf: set SLURM_CONF")
+
+
+class Slurmd(NamedTuple):
+    pid: int
+    slurm: Installation
+    node: str | None  # None if it goes by the host's name
+    dynamic: tuple[str, ...]  # the options that define a dynamic node
+
+    def serves(self, node: str | None) -> bool:
+        return node is None or self.node in (None, node)
+
+
+def parse_version(text: str) -> Version:
+    if not (found := re.search(r"(\d+)\.(\d+)", text)):
+        raise SlurmError(f"cannot tell Slurm's version from {text.strip()!r}")
+    return int(found[1]), int(found[2])
+
+
+def find(node: str | None, caller: int | None = None) -> Slurmd | None:
+    """The one that started a process, or else that of a node."""
+    return above(caller) or next((each for each in running() if each.serves(node)), None)
+
+
+def above(pid: int | None) -> Slurmd | None:
+    try:
+        while pid := pid and int(_status(pid)["PPid"]):
+            if found := _inspect(pid):
+                return found
+    except OSError:
+        pass
+    return None
+
+
+def running() -> Iterator[Slurmd]:
+    pids = sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())
+    return filter(None, map(_inspect, pids))
+
+
+def _inspect(pid: int) -> Slurmd | None:
+    try:
+        program = Path(os.readlink(f"/proc/{pid}/exe").removesuffix(" (deleted)"))
+        if program.name not in _NAMES or _status(pid)["Uid"].split()[0] != "0":
+            return None
+        arguments, variables = (_words(pid, name) for name in ("cmdline", "environ"))
+    except OSError:
+        return None
+    options = _options(arguments[1:])
+    if options.keys() & {"-C", "-G", "-V"}:
+        return None  # it only prints something
+    environment = {name: value for name, _, value in (each.partition("=") for each in variables)}
+    if cache := environment.get("SLURMD_RECONF_CONF_CACHE"):
+        conf = f"{cache}/slurm.conf"
+    elif "--conf-server" in options:
+        conf = str(_CONFIGLESS)
+    else:
+        conf = options.get("-f") or environment.get("SLURM_CONF", "")
+    dynamic = ("-Z", "--conf", options.get("--conf", "")) if "-Z" in options else ()
+    slurm = Installation(program, Path(conf) if conf.startswith("/") else None)
+    return Slurmd(pid, slurm, options.get("-N"), dynamic)
+
+
+def _options(arguments: list[str]) -> dict[str, str]:
+    found = {}
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        if argument.startswith("--"):
+            name, has_value, value = argument.partition("=")
+            found[name] = value if has_value else following
+        elif flags := _FLAGS.fullmatch(argument):
+            found.update({f"-{letter}": "" for letter in flags[1]})
+            if flags[2]:
+                found[f"-{flags[2]}"] = flags[3] or following
+    return found
+
+
+def _status(pid: int) -> dict[str, str]:
+    lines = os.fsdecode(Path(f"/proc/{pid}/status").read_bytes()).split("\n")
+    return {key: value for key, _, value in (line.partition(":") for line in lines)}
+
+
+def _words(pid: int, name: str) -> list[str]:
+    return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes()).split("\0")[:-1]
