@@ -1,0 +1,40 @@
+import pytest
+
+from support.cluster import VERSIONS, Cluster
+from support.node import ALL
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "booted" in item.fixturenames:
+            item.add_marker(pytest.mark.timeout(900))
+
+
+@pytest.fixture(scope="module", params=VERSIONS)
+def booted(request):
+    """A module's HOSTS gives each node's number of GPUs."""
+    with Cluster(request.param, **getattr(request.module, "HOSTS", {"n1": 4})) as cluster:
+        for host in cluster.hosts:
+            assert host.opens() == ALL if host.gpus else not host.exists("/dev/nvidia0")
+        yield cluster
+
+
+@pytest.fixture
+def cluster(booted):
+    """Each node with GPUs has a daemon. Whatever the test does, it must leave no lease."""
+    fenced = [host for host in booted.hosts if host.gpus]
+    for host in fenced:
+        if not (host.daemon and host.daemon.running):
+            host.start_daemon()
+    yield booted
+    booted.print_logs()  # shown only if the test failed
+    booted.stop()
+    for host in fenced:
+        if host.daemon.running:
+            host.await_no_lease()
+        host.configure("")
+
+
+@pytest.fixture
+def n1(cluster):
+    return cluster.hosts[0]
