@@ -80,9 +80,11 @@ class Host(GuestNode):
     def delegate(self, cgroup):
         self.sh(f"echo +cpu +cpuset +memory >/sys/fs/cgroup{cgroup}/cgroup.subtree_control")
 
-    def start_slurmd(self, *options, **environment):
+    def start_slurmd(self, *options, by_systemd=True):
         service = self.cgroup(f"/system.slice/slurmd.service{next(self._starts) or ''}")
-        self.start("/usr/sbin/slurmd", "-N", self.name, *options, env=environment, cgroup=service)
+        named = () if self.name == "lab" else ("-N", self.name)
+        environment = {"INVOCATION_ID": "1"} if by_systemd else {}
+        self.start("/usr/sbin/slurmd", *named, *options, env=environment, cgroup=service)
         eventually(lambda: self.exists("/run/slurmd.pid"), "slurmd")
 
     def stop_slurmd(self):
@@ -199,10 +201,10 @@ class Cluster(Guest):
             self._controller.wait()
             self._controller = None
 
-    def launch(self, *slurmd_options, **environment):
+    def launch(self, *slurmd_options, **how):
         self.start_controller("-c", "-i")
         for host in self.hosts:
-            host.start_slurmd(*slurmd_options, **environment)
+            host.start_slurmd(*slurmd_options, **how)
         return self.await_idle()
 
     def stop(self):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from gpufence.errors import SchedulerError, UnusableGpuError
 from gpufence.model import Gpu
 from gpufence.node import inventory
+from gpufence.schedulers.installed import hook_path
 from gpufence.schedulers.slurm import controller, gres, hostlist, integrate
 from gpufence.schedulers.slurm.controller import Record, Use
 from gpufence.verify import slurm as books
@@ -208,13 +210,35 @@ def test_integrate_keeps_what_the_site_set_however_often_it_runs(tmp_path, versi
     by_slurm_or_us = ["/p/*", "/e"] if version == OLD else ["", ""]
     assert [merged.chained(key) for key in OURS] == [*by_slurm_or_us, "/t", "/h"]
     assert integrate.configuration(OURS, merged, version) == lines
-    assert integrate.configuration(OURS, conf_of(tmp_path, lines), version) == lines
+    alone = integrate.configuration(OURS, conf_of(tmp_path, lines), version)
+    assert [conf_of(tmp_path, alone).chained(key) for key in OURS] == [*by_slurm_or_us, "/t", "/h"]
+
+
+def test_with_pyxis_there_is_no_task_prolog(tmp_path, monkeypatch):
+    conf_of(tmp_path, "TaskPlugin=task/cgroup")
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    (tmp_path / "plugstack.conf").write_text("# pyxis\ninclude *.spank\n")
+    assert "\nTaskProlog=" in integrate.integrate()[0]
+    (tmp_path / "a.spank").write_text("required /usr/lib/slurm/spank_pyxis.so\n")
+    lines, warnings = integrate.integrate()
+    assert "TaskProlog" not in lines and "set ConstrainDevices=yes" in "".join(warnings)
+    (tmp_path / "cgroup.conf").write_text("ConstrainDevices=yes")
+    assert "ConstrainDevices" not in "".join(integrate.integrate()[1])
+
+
+def test_task_prolog_fails_no_task_whatever_options_its_shell_inherits(tmp_path):
+    conf_of(tmp_path, "ClusterName=lab\n")
+    environment = {"SLURM_CONF": f"{tmp_path}/slurm.conf", "SHELLOPTS": "errexit:nounset:pipefail"}
+    hook = hook_path(HOOKS["TaskProlog"])
+    result = subprocess.run(["bash", "--posix", hook], env=environment, capture_output=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"")
 
 
 @pytest.mark.parametrize(
     ("site", "warning"),
     [
         ("ProctrackType=proctrack/linuxproc", "proctrack/cgroup"),
+        (f"Prolog={OURS['Prolog']}", "the hooks run twice"),
         ("PrologFlags=NoHold", "loses NoHold"),
         ("HealthCheckProgram=/nhc", "/nhc had no HealthCheckInterval"),
         ("HealthCheckNodeState=NONDRAINED_IDLE,CYCLE", "not resumed"),

@@ -1,8 +1,10 @@
 """Why a Slurm node should be drained. Slurm cannot take a single GPU out of use."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from ..errors import GpufenceError, describe
 from ..model import Gpu, Identity
@@ -12,7 +14,14 @@ from .events import in_background
 from .handover import BlockedError
 from .keeper import Keeper
 
-_SETUP_SECONDS = 10
+_SETUP_SECONDS = 5
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 60, 3600
+
+
+class _Refusal(NamedTuple):
+    problem: str
+    positions: tuple[int, ...]
+    holds_until: float  # unless a new try shows the cause, and so can show its end
 
 
 class SlurmHealth:
@@ -23,8 +32,8 @@ class SlurmHealth:
         self._nodes: set[str] = set()
         # What has cost a job its start, and would cost the next one too. By node.
         self._contests: defaultdict[str, dict[Identity, str]] = defaultdict(dict)
-        self._refused_positions: defaultdict[str, set[int]] = defaultdict(set)
-        self._refusals: dict[str, str] = {}
+        self._refusals: dict[str, _Refusal] = {}
+        self._pause = _FIRST_PAUSE_SECONDS
 
     def warnings(self) -> list[str]:
         setups = filter(None, map(self._slurm.last_known_setup, sorted(self._nodes)))
@@ -36,8 +45,12 @@ class SlurmHealth:
             for other in filter(None, (each.holder or each.waiter for each in error.obstacles)):
                 self._contests[node][other.identity] = str(error)
         else:
-            self._refused_positions[node].update(positions)
-            self._refusals[node] = describe(error)
+            ends = time.monotonic() + self._pause
+            self._refusals[node] = _Refusal(describe(error), tuple(positions), ends)
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+
+    def note_success(self) -> None:
+        self._pause = _FIRST_PAUSE_SECONDS
 
     def quarantine_on(self, node: str) -> str | None:
         if not self._keeper.enforcing:
@@ -60,23 +73,25 @@ class SlurmHealth:
         for over in contests.keys() - {lease.identity for lease in leases}:
             del contests[over]
         failure = self._keeper.failure and f"no lease can be granted: {self._keeper.failure}"
-        problems = (failure, *contests.values(), self.quarantine_on(node), self._refusals.get(node))
+        refusal = self._refusals[node].problem if node in self._refusals else None
+        problems = (failure, *contests.values(), self.quarantine_on(node), refusal)
         return next(filter(None, problems), None)
 
     async def _try_again(self, node: str) -> None:
+        refusal = self._refusals.get(node)
         try:
             setup = await self._slurm.setup(node)
-            await self._slurm.gpus_at(
-                node, set(self._refused_positions[node]), await lookups.gpus()
-            )
+            positions = refusal.positions if refusal else ()
+            await self._slurm.gpus_at(node, positions, await lookups.gpus())
             problem = setup.flaw
         except (GpufenceError, OSError) as error:
             problem = describe(error)
-        if not problem:
-            self._refusals.pop(node, None)
-            self._refused_positions.pop(node, None)
-        elif node in self._refusals:
-            self._refusals[node] = problem
+        if not refusal or refusal is not self._refusals.get(node):
+            return
+        if problem:
+            self._refusals[node] = refusal._replace(problem=problem, holds_until=0)
+        elif time.monotonic() >= refusal.holds_until:
+            del self._refusals[node]
 
     def _offered(self, node: str) -> list[Gpu]:
         """A GPU that Slurm gives to no job is no reason to drain."""

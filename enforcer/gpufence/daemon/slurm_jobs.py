@@ -13,6 +13,7 @@ from ..errors import GpufenceError, JobEndedError, RefusedError, SchedulerError,
 from ..model import Cgroup, Gpu, Lease, ProcessId, State
 from ..node import processes
 from ..node.cgroups import Hierarchy
+from ..schedulers import job_members
 from ..schedulers.slurm import Slurm, numbering, steps
 from . import lookups
 from .adoption import Adoption
@@ -24,7 +25,7 @@ from .teardown import Teardowns
 
 _CONTROLLER_TRIES, _RETRY_SECONDS = 4, 2  # each try itself waits for a controller that restarts
 _LOCK_TRIES, _LOCK_PAUSE_SECONDS = 60, 0.05
-_CHECK_SECONDS = 10
+_CHECK_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class SlurmJobs:
         async with self._locks.setdefault((job.node, job.job_id), asyncio.Lock()):
             try:
                 await self._begin(job, hook)
+                self._health.note_success()
             except JobEndedError as error:
                 log.info("%s", error)  # a failure would drain the node over a cancelled job
             except (GpufenceError, OSError) as error:
@@ -103,7 +105,7 @@ class SlurmJobs:
                 user=await lookups.user_name(job.uid),
                 gpus=own,
                 shared=tuple(gpu.address for gpu in own) if await self._shares(job) else (),
-                cgroups=(self._cgroup(path),),
+                cgroups=(self._cgroup(path, job.uid),),
                 slot=job.node,
                 job_id=job.job_id,
             )
@@ -174,11 +176,20 @@ class SlurmJobs:
         with logging_errors():
             numbering.keep_only(self._ledger)
 
-    def _cgroup(self, path: str) -> Cgroup:
+    def _cgroup(self, path: str, uid: int) -> Cgroup:
         """slurmstepd takes over the one that it finds, and removes it with the job's last step."""
         with contextlib.suppress(FileExistsError):
             return self._hierarchy.create(path)
-        return self._hierarchy.look_up(path)
+        cgroup = self._hierarchy.look_up(path)
+        # Job ids start again when the controller loses its state.
+        for process in job_members(self._hierarchy, cgroup, self._slurm):
+            with contextlib.suppress(ProcessLookupError):
+                if processes.credentials(process).uids[0] not in (0, uid):
+                    who = processes.describe(process)
+                    raise RefusedError(
+                        f"{who}, of another user, is in {path} and would get its GPUs"
+                    )
+        return cgroup
 
     async def _remove_if_empty(self, cgroup: Cgroup) -> None:
         """Nobody else would, if the job never began or its slurmstepd was killed."""

@@ -73,6 +73,10 @@ def ticks_now() -> int:
     return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
 
 
+def seconds_since(ticks: int) -> float:
+    return (ticks_now() + 1 - ticks) / os.sysconf("SC_CLK_TCK")
+
+
 def everyone() -> Iterator[ProcessId]:
     return filter(None, map(identify, psutil.pids()))
 

@@ -1,5 +1,7 @@
 """Slurm's hooks, and what they and the daemon both need to know of a Slurm installation."""
 
+import sys
+import syslog
 from pathlib import Path
 
 # By the slurm.conf key that names each.
@@ -15,3 +17,9 @@ NUMBERINGS = Path("/run/gpufence/slurm")
 
 class SlurmError(Exception):
     """Slurm's files or tools gave no usable answer."""
+
+
+def say(message: str) -> None:
+    """slurmd logs a script's output only if it fails."""
+    print(f"gpufence: {message}", file=sys.stderr)
+    syslog.syslog(syslog.LOG_DAEMON | syslog.LOG_WARNING, message)

@@ -3,9 +3,8 @@
 import glob
 import os
 import subprocess
-import sys
 
-from . import HOOKS, SlurmError
+from . import HOOKS, SlurmError, say
 from .conf import Conf
 from .slurmd import Installation
 
@@ -37,13 +36,13 @@ def run_site_programs(slurm: Installation, key: str) -> int:
     try:
         programs = site_programs(slurm, key)
     except SlurmError as error:
-        print(f"gpufence: cannot look for the site's {key}: {error}", file=sys.stderr)
+        say(f"the site's {key}, if there is one, is skipped: {error}")
         return 0
     for program in programs:
         try:
             status = subprocess.call([program], env=_inherited_environment())
         except OSError as error:
-            print(f"gpufence: cannot run {program}: {error.strerror}", file=sys.stderr)
+            say(f"cannot run {program}: {error.strerror}")
             return _NOT_FOUND
         if status:
             return status if status > 0 else 128 - status

@@ -10,7 +10,8 @@ from .slurmd import Installation
 
 _SIGNATURE = "gpufence: "
 # Slurm drains the node again a moment after a failed Prolog, and that drain would not be ours.
-_LAST_REFUSAL = RUN / "slurm-refusal"
+# And a health check under way knows nothing of what an Epilog has just found.
+_LAST_DRAIN = RUN / "slurm-drained"
 _SETTLING_SECONDS = 10
 
 
@@ -51,18 +52,22 @@ class Drains:
         if not state.is_anothers and not (state.is_ours and problem in state.reason):
             self._update("State=DRAIN", f"Reason={_SIGNATURE}{problem}")
 
-    def drain_for_refusal(self, problem: str) -> None:
+    def drain_for_job(self, problem: str) -> None:
         """Ahead of Slurm, whose own reason would say only "Prolog error"."""
-        try:
-            self.drain(problem, self.state())
-        finally:
-            with contextlib.suppress(OSError):
-                RUN.mkdir(exist_ok=True)
-                _LAST_REFUSAL.touch()
+        state = self.state()
+        with contextlib.suppress(OSError):
+            RUN.mkdir(exist_ok=True)
+            _LAST_DRAIN.touch()
+        self.drain(problem, state)
+
+    def disown(self, cause: str) -> None:
+        """Slurm adds no reason to a node that is drained, so we would resume it regardless."""
+        if (state := self.state()).is_ours:
+            self._update("State=DRAIN", f"Reason={cause}, after {state.reason}")
 
     def resume(self, state: NodeState) -> None:
         with contextlib.suppress(OSError):
-            if 0 <= time.time() - _LAST_REFUSAL.stat().st_mtime < _SETTLING_SECONDS:
+            if 0 <= time.time() - _LAST_DRAIN.stat().st_mtime < _SETTLING_SECONDS:
                 return
         if state.is_ours and not any(flag.startswith("REBOOT") for flag in state.flags):
             self._update("State=UNDRAIN")  # RESUME would also bring up a node that is down

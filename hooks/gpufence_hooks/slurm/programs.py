@@ -3,14 +3,13 @@
 import contextlib
 import os
 import sys
-import syslog
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from .. import link
-from . import NUMBERINGS, SlurmError, slurmd
-from .chain import run_site_programs
+from . import NUMBERINGS, SlurmError, say, slurmd
+from .chain import TAKES_PATTERNS, run_site_programs
 from .drains import Drains
 
 _JOB_PATIENCE_SECONDS = 30
@@ -39,7 +38,11 @@ def _run(key: str, act: Callable[["_Hook"], bool]) -> int:
     succeeded = act(hook)
     if not succeeded and key == "Prolog":
         return 1
-    return run_site_programs(hook.slurm, key) or int(not succeeded)
+    status = run_site_programs(hook.slurm, key)
+    if status and key in TAKES_PATTERNS:
+        with _saying_errors():
+            hook.drains.disown(f"{key} error")
+    return status or int(not succeeded)
 
 
 class _Hook:
@@ -52,7 +55,7 @@ class _Hook:
         self.slurm = found.slurm if found else slurmd.Installation()
         if conf := os.environ.get("SLURM_CONF"):
             self.slurm = self.slurm._replace(conf=Path(conf))
-        self._drains = Drains(self.slurm, self._node)
+        self.drains = Drains(self.slurm, self._node)
 
     def begin_job(self) -> bool:
         if not self._concerns_the_daemon():
@@ -63,10 +66,10 @@ class _Hook:
         except link.LinkError as error:
             is_named = f"job {self._job_id}" in str(error)
             problem = str(error) if is_named else f"cannot fence job {self._job_id}: {error}"
-            _say(problem)
+            say(problem)
             if self._positions and link.is_enforcing():
                 with _saying_errors():
-                    self._drains.drain_for_refusal(problem)
+                    self.drains.drain_for_job(problem)
                 return False
         return True
 
@@ -77,14 +80,14 @@ class _Hook:
         try:
             problem = self._ask_for_job("slurm-epilog")["problem"]
         except link.LinkError as error:
-            _say(f"job {self._job_id} is not yet torn down: {error}")
+            say(f"job {self._job_id} is not yet torn down: {error}")
             return True
         if problem and link.is_enforcing():
             problem = f"after job {self._job_id}, {problem}"
-            _say(problem)
+            say(problem)
             # Once the node is drained, a failure would only skip the site's other scripts.
             with _saying_errors():
-                self._drains.drain(problem, self._drains.state())
+                self.drains.drain_for_job(problem)
                 return True
             return False
         return True
@@ -97,12 +100,12 @@ class _Hook:
         except link.LinkError as error:
             problem = str(error)
         with _saying_errors():
-            state = self._drains.state()
+            state = self.drains.state()
             if problem and state.offers_gpus and link.is_enforcing():
-                _say(problem)
-                self._drains.drain(problem, state)
+                say(problem)
+                self.drains.drain(problem, state)
             else:
-                self._drains.resume(state)
+                self.drains.resume(state)
             return True
         return False
 
@@ -137,10 +140,4 @@ def _saying_errors() -> Iterator[None]:
     try:
         yield
     except SlurmError as error:
-        _say(str(error))
-
-
-def _say(message: str) -> None:
-    """slurmd logs a script's output only if it fails."""
-    print(f"gpufence: {message}", file=sys.stderr)
-    syslog.syslog(syslog.LOG_DAEMON | syslog.LOG_WARNING, message)
+        say(str(error))

@@ -16,7 +16,7 @@ _NAMES = ("slurmd", "slurmd-wlm")  # the second is Debian's
 _CONFIGLESS = Path("/run/slurm/conf/slurm.conf")
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
 _FLAGS = re.compile(r"-([bcCDGhMsvVZ]*)(?:([dfLnN])(.*))?")
-_TOOL_SECONDS = 20
+_TOOL_SECONDS = 15
 
 
 class Installation(NamedTuple):

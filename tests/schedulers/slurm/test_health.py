@@ -31,7 +31,7 @@ def test_case_24_a_gpu_that_slurm_gives_to_two_jobs_stays_with_the_first(cluster
     newcomer.await_state("PENDING")
     assert newcomer.reports == [] and list(n1.leases()) == [holder.id]
 
-    n1.sh("rm /run/gpufence/slurm-refusal")  # or its freshness alone would keep the drain
+    n1.sh("rm /run/gpufence/slurm-drained")  # or its freshness alone would keep the drain
     assert n1.check_health() == both
     assert holder.resume().finished().reports == [({0, 1}, "0,1")]
     n1.await_resumed()
@@ -65,8 +65,9 @@ def test_verify_compares_the_jobs_the_node_and_the_kernel(cluster, n1):
 
     cluster.stop_controller()
     cluster.replace("MessageTimeout=60", "MessageTimeout=2")
-    assert "scontrol failed" in one_line(n1.gpufence("verify"), 3)
-    cluster.start_controller()
+    unchecked = n1.gpufence("verify")
+    cluster.replace("MessageTimeout=2", "MessageTimeout=60").start_controller()
+    assert "scontrol failed" in one_line(unchecked, 3)
 
 
 def _both_orders(alices, bobs):
@@ -95,6 +96,16 @@ def test_an_unkillable_holder_drains_the_node_until_it_is_gone(cluster, n1):
     holder.let_go()
     n1.await_resumed()
     assert cluster.submit("$report", "--gres=gpu:4").finished().reports[0][0] == ALL
+
+
+def test_a_drain_that_the_sites_epilog_also_asks_for_is_not_resumed(cluster, n1):
+    cluster.set_up().append("#gpufence-chain Epilog=/bin/false")
+    job = cluster.launch().submit("pause 1", "--gres=gpu:1").paused()
+    n1.output(GPUFENCE, "quarantine", "0", "--reason", "ECC errors")
+    job.resume().finished()
+    n1.output(GPUFENCE, "resume", "0")
+    n1.sh("rm /run/gpufence/slurm-drained")
+    assert n1.check_health().startswith(f"Epilog error, after gpufence: after job {job.id}, GPU 0")
 
 
 def test_slurm_runs_the_health_check_and_it_resumes_only_its_own_drains(cluster, n1):
@@ -138,7 +149,7 @@ def test_a_missing_guard_drains_the_node_and_the_off_switch_does_not(cluster, n1
     cluster.set_up().launch()
     job = cluster.submit("pause 1; srun $report", "--gres=gpu:1", "--exclude=plain").paused()
     n1.stop_daemon()
-    n1.sh("rm -r /sys/fs/bpf/gpufence; rm -f /run/gpufence/slurm-refusal")
+    n1.sh("rm -r /sys/fs/bpf/gpufence; rm -f /run/gpufence/slurm-drained")
     assert n1.check_health().startswith("gpufence: the daemon does not answer")
     n1.output(GPUFENCE, "disarm")
     assert n1.check_health() is None
@@ -167,7 +178,7 @@ def test_without_contain_it_says_so(cluster, n1):
     job = cluster.submit("$report", "--gres=gpu:1")
     assert "needs PrologFlags=Contain" in n1.await_drain()
     assert any("PrologFlags=Contain" in each for each in n1.status()["warnings"])
-    n1.sh("rm /run/gpufence/slurm-refusal")
+    n1.sh("rm /run/gpufence/slurm-drained")
     assert n1.check_health()
 
     job.await_state("PENDING")

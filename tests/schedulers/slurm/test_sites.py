@@ -80,9 +80,17 @@ def test_case_22_each_layout_of_cgroups(cluster, n1):
         )
 
 
-def test_a_slurmd_that_systemd_started_and_that_stays_in_the_foreground(cluster, n1):
-    cluster.set_up().launch("-D", INVOCATION_ID="1")
-    assert "slurmd.service" in n1.read(f"/proc/{n1.read('/run/slurmd.pid').strip()}/cgroup")
+def test_a_dynamic_node_whose_slurmd_was_started_by_hand(cluster, n1, monkeypatch):
+    cluster.set_up("MaxNodeCount=4").replace("NodeName=n1", "#")
+    cluster.write(f"{ETC}/gres.conf", "Name=gpu File=/dev/nvidia[3,2,1,0]\n")
+    monkeypatch.setattr(n1, "name", "lab")  # the host's
+    cluster.launch("-Z", "--conf", "Gres=gpu:4", by_systemd=False)
+    job = cluster.submit("$report; pause 1", "--gres=gpu:1", host="lab").paused()
+    assert job.reports == [({3}, "0")] and n1.findings() == {}
+
+
+def test_a_slurmd_that_keeps_its_pid_over_a_reconfiguration(cluster, n1):
+    cluster.set_up().launch("-D")
     assert cluster.submit("$report", "--gres=gpu:1").finished().reports == [({0}, "0")]
     cluster.write(f"{ETC}/gres.conf", "Name=gpu File=/dev/nvidia[3,2,1,0]\n")
     cluster.reconfigure()

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -86,9 +87,15 @@ class Htcondor:
                     is_its_own
                     and owner_of(cgroup.path)
                     and not self._hierarchy.is_populated(cgroup)
+                    and self._was_set_up_by(starter, cgroup)
                 ):
                     return [Job(starter, slot, cgroup)]
         return []
+
+    def _was_set_up_by(self, starter: ProcessId, cgroup: Cgroup) -> bool:
+        """An earlier job's can be left over. A starter gives its job's user the directory."""
+        age = time.time() - self._hierarchy.directory(cgroup.path).stat().st_ctime
+        return age <= processes.seconds_since(starter.started)
 
     def startd_of(self, child: ProcessId) -> Startd | None:
         parent = next(processes.ancestors(child), None)

@@ -38,6 +38,7 @@ class Slurm:
             if conf.startswith("/"):
                 found = found._replace(slurm=found.slurm._replace(conf=Path(conf)))
             self._slurmds[node] = found, processes.identify(found.pid)
+            self._local_node = self._local_node if found.node else node
 
     async def setup(self, node: str) -> Setup:
         """While slurmd restarts, its jobs go on under what it had loaded."""

@@ -1,6 +1,7 @@
 """What slurmctld says of jobs and of a node."""
 
 import re
+import socket
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -75,10 +76,11 @@ class Controller:
         return _node_field(text, "Gres"), _node_field(text, "GresUsed")
 
     async def local_node(self) -> str:
+        """As slurmd finds it without -N. slurm.conf does not list a dynamic node."""
         names = (await self._run("scontrol", "show", "aliases")).split()
-        if len(names) != 1:
+        if len(names) > 1:
             raise SchedulerError(f"Slurm has {len(names)} nodes for this host, and not one")
-        return names[0]
+        return names[0] if names else socket.gethostname().partition(".")[0]
 
     async def _queue(self, *filters: str) -> list[Record]:
         layout = "--Format=" + ",".join(f"{field}:|" for field in _FIELDS)

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from gpufence_hooks.slurm.slurmd import Version
 
 from ...errors import GpufenceError
 from ..installed import hook_path, why_closed_to_users
-from .setup import contains_jobs, tracking_flaw_in
+from .setup import constrains_devices, contains_jobs, read_confs, tracking_flaw_in
 
 _HEALTH_CHECK_SECONDS = 90  # Slurm wants more than the 60 that a check may take
 
@@ -40,9 +41,16 @@ def integrate() -> tuple[str, list[str]]:
             "TaskProlog and health check; run this on a node, or set SLURM_CONF"
         )
     try:
-        conf = Conf(path)
+        conf, cgroup_conf = read_confs(path) if path else (Conf(), Conf())
     except SlurmError as error:
         raise GpufenceError(str(error)) from error
+    if path and _loads_pyxis(path.parent / conf.last("PlugStackConfig", "plugstack.conf")):
+        del hooks["TaskProlog"]
+        warnings.append(
+            "pyxis runs a TaskProlog inside containers, where ours is not: it is left out"
+        )
+        if not constrains_devices(conf, cgroup_conf):
+            warnings.append("set ConstrainDevices=yes, or jobs get a wrong CUDA_VISIBLE_DEVICES")
     version = (0, 0)  # the lines for an old release work on every one
     with contextlib.suppress(SlurmError):
         version = slurm.version()
@@ -52,7 +60,7 @@ def integrate() -> tuple[str, list[str]]:
 def configuration(hooks: Mapping[str, Path], conf: Conf, version: Version) -> str:
     lines = [
         "",  # the file may not end in a newline
-        "# gpufence: keep these lines after any others that set the same keys.",
+        "# gpufence: keep these lines after your own, and in place of any earlier ones of ours.",
         f"PrologFlags={','.join(_flags(conf))}",
     ]
     for key, hook in hooks.items():
@@ -77,8 +85,21 @@ def _hook_lines(key: str, hook: Path, conf: Conf, version: Version) -> list[str]
                 return [f"# {key}: the hook is already among {pattern}"]
         if runs_every_line:
             theirs = "" if conf.chained(key) in live else conf.chained(key)
+            advice = [f"# Slurm runs every {key} in order, so this one is best above yours."]
+            if live and not theirs:
+                return [*advice, f"{key}={hook}"]
     chain = [f"# The hook reads the next line, and runs that too.\n{CHAIN_MARK} {key}={theirs}"]
     return [f"{key}={hook}", *(chain if theirs else [])]
+
+
+def _loads_pyxis(plugstack: Path, depth: int = 4) -> bool:
+    try:
+        text = re.sub("#.*", "", plugstack.read_text(errors="replace"))
+    except OSError:
+        return False
+    patterns = re.findall(r"^\s*include\s+(\S+)", text, re.M) if depth else []
+    included = (each for pattern in patterns for each in glob.glob(str(plugstack.parent / pattern)))
+    return "pyxis" in text or any(_loads_pyxis(Path(each), depth - 1) for each in included)
 
 
 def _interval(conf: Conf) -> int:
@@ -89,6 +110,8 @@ def _interval(conf: Conf) -> int:
 def warnings_about(conf: Conf) -> Iterator[str]:
     if flaw := tracking_flaw_in(conf):
         yield flaw
+    if any(is_hook(each, "Prolog") for each in conf.all("Prolog")):
+        yield "slurm.conf has gpufence's lines already: replace those, or the hooks run twice"
     if "nohold" in map(str.lower, conf.words("PrologFlags")):
         yield "PrologFlags loses NoHold, which Slurm does not allow beside Contain"
     if not _interval(conf) and (theirs := conf.last("HealthCheckProgram")):

@@ -90,7 +90,7 @@ class Setups:
         slurm = slurmd.slurm
         version = parse_version(await tools.run(slurm.tool("slurmd"), ["-V"], slurm.environment))
         path = await asyncio.to_thread(slurm.find_conf)
-        conf, cgroup_conf = await asyncio.to_thread(_read_confs, path)
+        conf, cgroup_conf = await asyncio.to_thread(read_confs, path)
         files = []
         if version < _EXECUTES_ANEW_TO_RECONFIGURE:
             files = [str(each) for each in path.parent.glob("*.conf")]
@@ -103,8 +103,7 @@ class Setups:
             scope=scope,
             names_by_sluid=version >= _NAMES_CGROUPS_BY_SLUID
             and not cgroup_conf.is_on("CgroupJobIdPaths"),
-            constrains_devices=cgroup_conf.is_on("ConstrainDevices")
-            and "cgroup" in conf.last("TaskPlugin"),
+            constrains_devices=constrains_devices(conf, cgroup_conf),
             kill_wait=int(wait)
             if (wait := conf.last("KillWait")).isdecimal()
             else _DEFAULT_KILL_WAIT,
@@ -125,6 +124,10 @@ class Setups:
         )
 
 
+def constrains_devices(conf: Conf, cgroup_conf: Conf) -> bool:
+    return cgroup_conf.is_on("ConstrainDevices") and "cgroup" in conf.last("TaskPlugin")
+
+
 def contains_jobs(conf: Conf) -> bool:
     return bool({"contain", "runinjob", "x11"} & set(map(str.lower, conf.words("PrologFlags"))))
 
@@ -141,7 +144,7 @@ def flaw_in(conf: Conf) -> str | None:
     return "slurm.conf needs PrologFlags=Contain, or a job's cgroup does not last as the job does"
 
 
-def _read_confs(slurm_conf: Path) -> tuple[Conf, Conf]:
+def read_confs(slurm_conf: Path) -> tuple[Conf, Conf]:
     cgroup_conf = slurm_conf.with_name("cgroup.conf")
     return Conf(slurm_conf), Conf(cgroup_conf if cgroup_conf.exists() else None)
 

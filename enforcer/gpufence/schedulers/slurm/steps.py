@@ -62,10 +62,10 @@ def is_slurms_own(process: ProcessId) -> bool:
             return False
     except ProcessLookupError:
         return False
-    if step[3] == "slurm":
+    if step[3] == "slurm" or is_slurmstepd(process):  # a task is one until it becomes the user
         return True
     parent = next(processes.ancestors(process), None)
-    is_sleep = root_program_name(process) in ("sleep", "coreutils", "slurmstepd")
+    is_sleep = root_program_name(process) in ("sleep", "coreutils")
     return step[2] == "extern" and is_sleep and parent is not None and is_slurmstepd(parent)
 
 
