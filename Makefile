@@ -8,7 +8,7 @@ WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wstrict-p
 export SLURM_VERSIONS ?= 24 26
 export PYTHONDONTWRITEBYTECODE := 1
 
-.PHONY: demo test lint clean root unpackers
+.PHONY: demo test test-hardware lint clean root unpackers
 
 demo: root $(VENV)/.installed
 	@$(BIN)/gpufence demo
@@ -19,12 +19,16 @@ test: root $(VENV)/.dev build/htcondor-23/.ready build/htcondor-25/.ready build/
 	@packaging/apt-ensure iproute2 procps qemu-system-x86 util-linux
 	$(BIN)/pytest --numprocesses 3 --dist loadscope $(TESTS)
 
+test-hardware: root $(VENV)/.dev
+	$(BIN)/pytest -rsP tests/hardware -k test_on_real_gpus
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(CC) -std=c11 -O2 $(WARNINGS) -o /dev/null hooks/htcondor/*.c
+	$(CC) -std=c11 -O2 $(WARNINGS) -c -o /dev/null enforcer/nvml.c
 	$(CC) -std=gnu11 -O2 $(WARNINGS) -Wno-unused-function -c -o /dev/null bpf/shim.c
 
 clean:

@@ -1,4 +1,4 @@
-"""What pyproject.toml cannot say: two cffi modules, a static executable and a shell script."""
+"""What pyproject.toml cannot say: the compiled parts, and the hooks that are not Python."""
 
 import os
 import shlex
@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from setuptools import Command, setup
+from setuptools import Command, Extension, setup
 
 WRAPPER_SOURCES = sorted(map(str, Path("hooks/htcondor").glob("*.c")))
 TASK_PROLOG = Path("hooks/slurm/gpufence-slurm-taskprolog")
@@ -37,6 +37,8 @@ class BuildHooks(Command):
 
 setup(
     cffi_modules=["bpf/build_shim.py:ffi", "enforcer/build_linux.py:ffi"],
+    # No Python module: `gpufence sim` offers it as libnvidia-ml.so.1.
+    ext_modules=[Extension("gpufence.sim._nvml", ["enforcer/nvml.c"], py_limited_api=True)],
     scripts=WRAPPER_SOURCES,
     cmdclass={"build_scripts": BuildHooks},
 )

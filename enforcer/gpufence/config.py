@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import ConfigError
+from .gpu import pci_address
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -29,6 +30,7 @@ class Config:
     visible_devices: str = "index"
     grace_seconds: float = 30
     kill_seconds: float = 10
+    amd_gpus: tuple[str, ...] | str = "headless"
 
 
 def _is_seconds(value: object) -> bool:
@@ -52,6 +54,10 @@ def _is_cgroup(value: object) -> bool:
     )
 
 
+def _is_address(value: object) -> bool:
+    return isinstance(value, str) and pci_address(value) is not None
+
+
 def _list_of(is_valid: Callable[[object], bool]) -> Callable[[object], bool]:
     return lambda value: isinstance(value, list) and all(map(is_valid, value))
 
@@ -65,6 +71,10 @@ _KEYS: dict[str, tuple[Callable[[object], bool], str]] = {
         'a list of paths as in /proc/PID/cgroup, such as ["/user.slice"]',
     ),
     "visible_devices": (lambda value: value in ("index", "uuid"), '"index" or "uuid"'),
+    "amd_gpus": (
+        lambda value: value == "headless" or _list_of(_is_address)(value),
+        '"headless", or a list of PCI addresses, such as ["0000:c1:00.0"]',
+    ),
     "handover.grace_seconds": _SECONDS,
     "handover.kill_seconds": _SECONDS,
 }

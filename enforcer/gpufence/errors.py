@@ -24,6 +24,10 @@ class UnusableGpuError(RefusedError):
     """A name stands for no GPU that can be leased."""
 
 
+class NeedsNvmlError(UnusableGpuError):
+    """A name stands for no GPU that is known, but NVML may know it."""
+
+
 class JobEndedError(RefusedError):
     """The job is gone, and needs no lease."""
 

@@ -1,7 +1,7 @@
 """Makes the guard say what the ledger says. The only module that talks to gpufence_bpf."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ from .errors import NodeError
 from .model import Gpu, Lease, State
 from .node import mounts
 from .node.cgroups import Hierarchy
-from .node.inventory import LAST_GPU_MINOR
 
 # The rest is room for the levels above our cgroup namespace, which we cannot count.
 MAX_LEASE_DEPTH = MAX_LEVELS // 2
@@ -36,8 +35,22 @@ class Rules:
     exemptions: Exemptions
 
     def grantees(self, gpu: Gpu) -> set[int]:
-        """Cgroup ids."""
-        return {key[0] for key in self.grants if key[1:] == (gpu.major, gpu.minor)}
+        """Cgroup ids. A GPU's include those of its instances."""
+        own = next((file.device for file in gpu.files if file.path == gpu.device), None)
+        return {key[0] for key in self.grants if key[1:] == own}
+
+    def granted_to(self, cgroup_id: int, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
+        """A lease on an instance opens its parent too, but not all that the parent has."""
+        devices = {key[1:] for key in self.grants if key[0] == cgroup_id}
+        found = [gpu for gpu in gpus if cgroup_id in self.grantees(gpu)]
+        instances = [gpu for gpu in found if gpu.mig]
+        whole = [
+            gpu
+            for gpu in found
+            if not gpu.mig
+            and (not any(map(gpu.overlaps, instances)) or (gpu.drm and gpu.devices <= devices))
+        ]
+        return tuple(g for g in found if g in whole or (g.mig and not any(map(g.overlaps, whole))))
 
 
 class Denial(NamedTuple):
@@ -90,9 +103,9 @@ class Fence:
         return bool(self._features and self._features.walk)
 
     @_as_node_error()
-    def arm(self, major: int, audit: bool) -> None:
+    def arm(self, fenced: Iterable[tuple[int, int, int]], audit: bool) -> None:
         """Cheap when the right program is already attached and pinned."""
-        policy = Policy((DeviceRange(major, 0, LAST_GPU_MINOR),), audit)
+        policy = Policy(tuple(DeviceRange(*each) for each in fenced), audit)
         if policy == self._policy and self._guard.armed:
             self._guard.pin()
             return
@@ -155,12 +168,11 @@ def remove_guard() -> bool:
 
 def _rules_for(leases: list[Lease], exemptions: Exemptions) -> Rules:
     grants = frozenset(
-        (cgroup.id, gpu.major, gpu.minor)
+        (cgroup.id, *device)
         for lease in leases
         if lease.state is State.LEASED
         for cgroup in lease.cgroups
-        for gpu in lease.gpus
-        if gpu.minor is not None
+        for device in lease.devices
     )
     leased = frozenset(c.id for lease in leases if lease.enforced for c in lease.cgroups)
     watched = frozenset(c.id for lease in leases if not lease.enforced for c in lease.cgroups)

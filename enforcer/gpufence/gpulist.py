@@ -3,11 +3,18 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from .errors import RefusedError, UnusableGpuError
-from .model import Gpu, pci_address
+from .errors import NeedsNvmlError, RefusedError, UnusableGpuError
+from .gpu import Gpu, pci_address
+
+CUDA, ROCM = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+# With ROCm's variable set, a scheduler's values in these would pick among the wrong GPUs.
+STALE_BESIDE_ROCM = ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 _INDEX = re.compile(r"(?:cuda)?([0-9]{1,4})")
 _NODE = re.compile(r"(?:/dev/)?nvidia([0-9]{1,4})")
+_RENDER_NODE = re.compile(r"(?:/dev/dri/)?(renderd[0-9]{1,7})")
+_MIG_BY_IDS = re.compile(r"mig-(.+)/([0-9]{1,4})/([0-9]{1,4})")
+_MIG_PREFIX = re.compile(r"(?:gpu-)?(mig-[0-9a-f][0-9a-f-]*)")
 _UUID_PREFIX = re.compile(r"(?:gpu-)?([0-9a-f][0-9a-f-]*)")
 
 
@@ -29,19 +36,25 @@ def resolve(entry: str, gpus: Sequence[Gpu]) -> Gpu:
     """One that can be leased."""
     gpu = find(entry, gpus)
     if gpu.problem:
-        raise UnusableGpuError(f"cannot lease {entry!r}, which is {gpu}: {gpu.problem}")
+        kind = NeedsNvmlError if gpu.minor is None and not gpu.amd else UnusableGpuError
+        raise kind(f"cannot lease {entry!r}, which is {gpu}: {gpu.problem}")
     return gpu
 
 
 def find(entry: str, gpus: Sequence[Gpu]) -> Gpu:
     if "," in entry:
         raise UnusableGpuError(f"name one GPU at a time, not {entry!r}")
-    if is_mig(entry):
-        raise UnusableGpuError(f"{entry!r} is a MIG instance, and gpufence leases whole GPUs only")
     found = matches(entry, gpus)
+    if not found and is_mig(entry):
+        count = sum(bool(gpu.mig) for gpu in gpus)
+        raise NeedsNvmlError(f"unknown MIG instance {entry!r}: this node has {count} of them")
     if not found:
-        known = ", ".join(map(str, gpus)) or "no NVIDIA GPU, or its driver is not loaded"
-        raise UnusableGpuError(f"unknown GPU {entry!r}: this node has {known}")
+        whole = [gpu for gpu in gpus if not gpu.mig]
+        known = ", ".join(map(str, whole)) or "no GPU to fence, or its driver is not loaded"
+        lacks_uuid = _UUID_PREFIX.fullmatch(entry.lower()) and not _INDEX.fullmatch(entry)
+        lacks_uuid = lacks_uuid and any(not gpu.uuid and not gpu.amd for gpu in whole)
+        kind = NeedsNvmlError if lacks_uuid else UnusableGpuError
+        raise kind(f"unknown GPU {entry!r}: this node has {known}")
     if len(found) > 1:
         raise UnusableGpuError(
             f"ambiguous GPU {entry!r}: it matches {' and '.join(map(str, found))}"
@@ -55,10 +68,18 @@ def is_mig(entry: str) -> bool:
 
 def matches(entry: str, gpus: Sequence[Gpu]) -> list[Gpu]:
     entry = entry.lower()
+    if match := _MIG_BY_IDS.fullmatch(entry):
+        parents, ids = matches(match[1], gpus), (int(match[2]), int(match[3]))
+        return [g for g in gpus if g.mig and g.mig[1:] == ids and any(map(g.overlaps, parents))]
+    if match := _MIG_PREFIX.fullmatch(entry):
+        return [gpu for gpu in gpus if (gpu.uuid or "").lower().startswith(match[1])]
+    gpus = [gpu for gpu in gpus if not gpu.mig]
+    if match := _RENDER_NODE.fullmatch(entry):
+        return [g for g in gpus if any(f.path.lower().endswith(f"/{match[1]}") for f in g.drm)]
     if match := _INDEX.fullmatch(entry):
         return [gpu for gpu in gpus if gpu.index == int(match[1])]
     if match := _NODE.fullmatch(entry):
-        return [gpu for gpu in gpus if gpu.minor == int(match[1])]
+        return [gpu for gpu in gpus if gpu.minor == int(match[1]) and not gpu.amd]
     if address := pci_address(entry):
         return [gpu for gpu in gpus if pci_address(gpu.address) == address]
     if match := _UUID_PREFIX.fullmatch(entry):
@@ -67,14 +88,30 @@ def matches(entry: str, gpus: Sequence[Gpu]) -> list[Gpu]:
 
 
 def visible_devices(gpus: Sequence[Gpu], style: str) -> str:
-    """CUDA_VISIBLE_DEVICES inside a fence, where CUDA numbers what it can open from 0."""
-    if style == "uuid" and all(gpu.uuid for gpu in gpus):
+    """Inside a fence, where CUDA and ROCm number what they can open from 0. For one maker."""
+    # CUDA reaches a MIG instance only by name, and ROCm counts unfenced adapters too.
+    by_name = style == "uuid" or any(gpu.amd and gpu.amd.unfenced_before for gpu in gpus)
+    if any(gpu.mig for gpu in gpus) or (by_name and all(gpu.uuid for gpu in gpus)):
         return ",".join(gpu.id for gpu in gpus)
-    return ",".join(str(ordinal) for ordinal in range(len(gpus)))
+    skipped = (gpu.amd.unfenced_before if gpu.amd else 0 for gpu in gpus)
+    return ",".join(str(ordinal + more) for ordinal, more in enumerate(skipped))
 
 
 def unfenced_devices(gpus: Sequence[Gpu]) -> str:
-    """CUDA_VISIBLE_DEVICES where every GPU can be opened."""
-    if all(gpu.uuid for gpu in gpus):
+    """Where every GPU can be opened. For one maker."""
+    if all(gpu.uuid for gpu in gpus) or any(gpu.mig for gpu in gpus):
         return ",".join(gpu.id for gpu in gpus)
-    return ",".join(str(gpu.index) for gpu in gpus)
+    return ",".join(str(gpu.amd.ordinal if gpu.amd else gpu.index) for gpu in gpus)
+
+
+def variables(gpus: Sequence[Gpu], style: str, fenced: bool = True) -> dict[str, str]:
+    """What a job with these GPUs needs in its environment."""
+
+    def listed(chosen: list[Gpu]) -> str:
+        return visible_devices(chosen, style) if fenced else unfenced_devices(chosen)
+
+    nvidia, amd = [gpu for gpu in gpus if not gpu.amd], [gpu for gpu in gpus if gpu.amd]
+    if not amd:
+        return {CUDA: listed(nvidia)}
+    # HIP applies CUDA's variable too, to the GPUs that ROCm's has left.
+    return {CUDA: listed(nvidia) or ",".join(map(str, range(len(amd)))), ROCM: listed(amd)}

@@ -1,49 +1,11 @@
 """The values that every layer speaks in."""
 
-import re
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
-_PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([0-9a-f]{2})\.([0-7])", re.I)
-
-
-def pci_address(text: str) -> tuple[int, ...] | None:
-    """Domain, bus, device and function. Tools disagree on width and case, so compare these."""
-    match = _PCI_ADDRESS.fullmatch(text)
-    return tuple(int(part or "0", 16) for part in match.groups()) if match else None
-
-
-@dataclass(frozen=True)
-class Gpu:
-    address: str  # on the PCI bus
-    index: int | None  # nvidia-smi's, which is PCI order
-    uuid: str | None
-    major: int
-    minor: int | None
-    problem: str | None = None  # why it cannot be leased
-
-    @property
-    def id(self) -> str:
-        return self.uuid or self.address
-
-    @property
-    def short_id(self) -> str:
-        return self.uuid[: len("GPU-12345678")] if self.uuid else self.address
-
-    @property
-    def device(self) -> str | None:
-        return None if self.minor is None else f"/dev/nvidia{self.minor}"
-
-    def is_same(self, other: "Gpu") -> bool:
-        return self.address == other.address or (
-            self.minor is not None and self.minor == other.minor
-        )
-
-    def __str__(self) -> str:
-        return (
-            f"GPU {self.short_id}" if self.index is None else f"GPU {self.index} ({self.short_id})"
-        )
+from .gpu import Device
+from .gpu import Gpu as Gpu
 
 
 class Cgroup(NamedTuple):
@@ -83,7 +45,7 @@ class Lease:
     user: str
     gpus: tuple[Gpu, ...]
     cgroups: tuple[Cgroup, ...]
-    shared: tuple[str, ...] = ()  # addresses of the GPUs that it shares on purpose
+    shared: tuple[str, ...] = ()  # keys of the GPUs that it shares on purpose
     enforced: bool = True  # fixed at its start: CUDA numbers GPUs differently inside a fence
     owner: ProcessId | None = None  # the lease ends when this process does
     slot: str | None = None  # HTCondor's slot, or Slurm's node
@@ -102,7 +64,11 @@ class Lease:
         return any(cgroup.contains(cgroup_path) for cgroup in self.cgroups)
 
     def holds(self, gpu: Gpu) -> bool:
-        return any(gpu.is_same(own) for own in self.gpus)
+        return any(map(gpu.overlaps, self.gpus))
+
+    @property
+    def devices(self) -> set[Device]:
+        return {device for gpu in self.gpus for device in gpu.devices}
 
     def __str__(self) -> str:
         return f"job {self.name} ({', '.join(filter(None, (self.user, self.slot)))})"
@@ -116,7 +82,7 @@ class Holder:
     command: str
     uids: tuple[int, int]  # real and filesystem
     cgroup: str
-    devices: tuple[tuple[int, int], ...]  # major and minor
+    devices: tuple[Device, ...]
     dying: bool = False  # it will never run its own code again
     opaque: bool = False  # it may hold more: an exit drops its descriptors before it closes them
     user: str | None = None
@@ -132,7 +98,7 @@ class Holder:
         return cls(**(record | tuples))
 
     def holds(self, gpu: Gpu) -> bool:
-        return (gpu.major, gpu.minor) in self.devices
+        return not gpu.marks.isdisjoint(self.devices)
 
     def __str__(self) -> str:
         who = f"pid {self.process.pid} ({self.command}) of {self.job or self.user or self.uids[0]}"
@@ -151,9 +117,6 @@ class Quarantine:
     by_admin: bool = False
 
     def covers(self, gpu: Gpu) -> bool:
-        if not self.by_admin:
-            return self.gpu.is_same(gpu)
-        # It outlives reboots, which can change minors, and swaps of the card.
-        if self.gpu.uuid and gpu.uuid:
-            return self.gpu.uuid == gpu.uuid
-        return self.gpu.address == gpu.address
+        # Whoever holds one instance holds its parent too, and that must not stop the others.
+        spares = gpu.mig and not self.gpu.mig and not self.by_admin
+        return not spares and self.gpu.overlaps(gpu)

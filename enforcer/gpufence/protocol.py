@@ -218,7 +218,7 @@ def encode_reply(request: Request, reply: Reply) -> bytes:
         # Plain words spare the static wrapper a JSON parser.
         if reply["not_fenced_because"]:
             return b"pass\n"
-        return f"fenced {reply['visible_devices']}\n".encode()
+        return f"fenced {' '.join(reply['variables'].values())}\n".encode()
     return _encode({"ok": True, **reply})
 
 

@@ -7,7 +7,7 @@ import shutil
 import signal
 from collections.abc import Sequence
 
-from . import client, protocol
+from . import client, gpulist, protocol
 from .errors import DaemonDownError, GpufenceError, RefusedError, describe, warn
 from .model import Cgroup
 from .node import children, linux, members
@@ -44,9 +44,11 @@ def run(
         environment.update(HOME=account.pw_dir, USER=account.pw_name, LOGNAME=account.pw_name)
     if grant["not_fenced_because"]:
         warn(f"job {name} is not fenced: {grant['not_fenced_because']}")
-        environment.setdefault("CUDA_VISIBLE_DEVICES", grant["visible_devices"])
+        environment = grant["variables"] | environment
     else:
-        environment["CUDA_VISIBLE_DEVICES"] = grant["visible_devices"]
+        for stale in gpulist.STALE_BESIDE_ROCM if gpulist.ROCM in grant["variables"] else ():
+            environment.pop(stale, None)
+        environment.update(grant["variables"])
     parent = os.getpid()
 
     def become_the_command() -> int:

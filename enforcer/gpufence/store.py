@@ -102,7 +102,7 @@ def load_admin_quarantines() -> list[Quarantine]:
         document = json.loads(paths.QUARANTINES.read_bytes())
         _check_format(paths.QUARANTINES, document["format"], QUARANTINES_FORMAT)
         return [
-            Quarantine(Gpu(**record["gpu"]), str(record["reason"]), by_admin=True)
+            Quarantine(Gpu.from_json(record["gpu"]), str(record["reason"]), by_admin=True)
             for record in document["quarantines"]
         ]
     except FileNotFoundError:
@@ -133,7 +133,7 @@ def _pid_namespace() -> int:
 def _lease(**record: Any) -> Lease:
     owner, killed = record["owner"], record["killed"]
     record.update(
-        gpus=tuple(Gpu(**gpu) for gpu in record["gpus"]),
+        gpus=tuple(map(Gpu.from_json, record["gpus"])),
         cgroups=tuple(Cgroup(*cgroup) for cgroup in record["cgroups"]),
         shared=tuple(record["shared"]),
         owner=owner and ProcessId(*owner),
@@ -145,7 +145,7 @@ def _lease(**record: Any) -> Lease:
 
 
 def _quarantine(gpu: dict[str, Any], holders: list[dict[str, Any]], **rest: Any) -> Quarantine:
-    return Quarantine(Gpu(**gpu), holders=tuple(map(Holder.from_json, holders)), **rest)
+    return Quarantine(Gpu.from_json(gpu), holders=tuple(map(Holder.from_json, holders)), **rest)
 
 
 def _read_line(path: Path) -> str | None:

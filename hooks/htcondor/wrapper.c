@@ -23,7 +23,6 @@
 #define LEASED_CGROUPS_PATH RUN_DIRECTORY "/leased-cgroups"
 #define CGROUP_MOUNT "/sys/fs/cgroup" /* HTCondor knows no other */
 #define SITE_WRAPPER "GPUFENCE_SITE_WRAPPER"
-#define VISIBLE_DEVICES "CUDA_VISIBLE_DEVICES"
 
 enum {
 	RESTART_SECONDS = 5, /* rides out a restart of the daemon */
@@ -131,7 +130,7 @@ static int ask_daemon(int patience_seconds, char *reply, size_t size)
 }
 
 /* sshd clears the environment, and the session's shell reads the job's back from a file. */
-static void tell_ssh_session(char **arguments, const char *devices)
+static void tell_ssh_session(char **arguments, const char *variable, const char *value)
 {
 	for (; *arguments != NULL; arguments++) {
 		const char *name = strrchr(*arguments, '/');
@@ -142,24 +141,48 @@ static void tell_ssh_session(char **arguments, const char *devices)
 			continue;
 		snprintf(path, sizeof(path), "%.*s/env.sh", (int)(name - *arguments), *arguments);
 		if ((fd = open(path, O_WRONLY | O_APPEND | O_NOFOLLOW | O_CLOEXEC)) >= 0) {
-			dprintf(fd, "export " VISIBLE_DEVICES "='%s'\n", devices);
+			if (value != NULL)
+				dprintf(fd, "export %s='%s'\n", variable, value);
+			else
+				dprintf(fd, "unset %s\n", variable);
 			close(fd);
 		}
 	}
 }
 
-static int set_visible_devices(char **arguments, const char *devices)
+/* With no value, it is removed. */
+static int set_variable(char **arguments, const char *variable, const char *value)
 {
 	/* The starter has already copied its own value to where a container takes it from. */
-	static const char *const copies[] = { "APPTAINERENV_" VISIBLE_DEVICES,
-					      "SINGULARITYENV_" VISIBLE_DEVICES };
+	static const char *const prefixes[] = { "", "APPTAINERENV_", "SINGULARITYENV_" };
 
-	for (size_t i = 0; i < sizeof(copies) / sizeof(*copies); i++)
-		if (getenv(copies[i]) != NULL && setenv(copies[i], devices, 1) < 0)
+	for (size_t i = 0; i < sizeof(prefixes) / sizeof(*prefixes); i++) {
+		char name[64];
+
+		snprintf(name, sizeof(name), "%s%s", prefixes[i], variable);
+		if (value == NULL)
+			unsetenv(name);
+		else if ((i == 0 || getenv(name) != NULL) && setenv(name, value, 1) < 0)
 			return -1;
+	}
 	if (is_ssh_to_job())
-		tell_ssh_session(arguments, devices);
-	return setenv(VISIBLE_DEVICES, devices, 1);
+		tell_ssh_session(arguments, variable, value);
+	return 0;
+}
+
+/* CUDA's list, and for AMD's GPUs a space and ROCm's. HIP's own lists would filter that again. */
+static int set_visible_devices(char **arguments, char *lists)
+{
+	char *rocm = strchr(lists, ' ');
+
+	if (rocm != NULL) {
+		*rocm++ = '\0';
+		set_variable(arguments, "HIP_VISIBLE_DEVICES", NULL);
+		set_variable(arguments, "GPU_DEVICE_ORDINAL", NULL);
+		if (set_variable(arguments, "ROCR_VISIBLE_DEVICES", rocm) < 0)
+			return -1;
+	}
+	return set_variable(arguments, "CUDA_VISIBLE_DEVICES", lists);
 }
 
 /* Returns NULL if the job may start, or the reason why not. */
@@ -172,7 +195,7 @@ static const char *fence_job(char **arguments, int patience_seconds)
 	if (error != 0) {
 		link_describe_failure(error, reply, sizeof(reply));
 	} else if ((rest = after_prefix(reply, "fenced ")) != NULL) {
-		return set_visible_devices(arguments, rest) == 0 ? NULL : strerror(errno);
+		return set_visible_devices(arguments, reply + (rest - reply)) == 0 ? NULL : strerror(errno);
 	} else if (strcmp(reply, "pass") == 0) {
 		return NULL;
 	}

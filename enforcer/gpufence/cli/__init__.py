@@ -30,7 +30,7 @@ def _lease_options(command: F) -> F:
         "--gpus",
         required=True,
         metavar="LIST",
-        help="'none', or GPUs by nvidia-smi index, device node, UUID or PCI address, with commas.",
+        help="'none', or with commas: nvidia-smi index, device node, UUID, MIG id, PCI address.",
     )
     share = click.option("--share", is_flag=True, help="Share with other --share leases.")
     wait = click.option(
@@ -109,14 +109,16 @@ def run(
 def grant(cgroup: str, name: str, gpus: str, share: bool, wait: float, preempt: bool) -> None:
     """Lease GPUs to an existing cgroup.
 
-    Prints the CUDA_VISIBLE_DEVICES that is right inside the fence.
+    Prints the CUDA_VISIBLE_DEVICES that is right inside the fence, and for AMD's GPUs also
+    ROCR_VISIBLE_DEVICES.
     """
     reply = client.ask(
         protocol.Grant(name=name, gpus=gpus, share=share, wait=wait, preempt=preempt, cgroup=cgroup)
     )
     if reply["not_fenced_because"]:
         warn(f"job {name} is not fenced: {reply['not_fenced_because']}")
-    click.echo(f"CUDA_VISIBLE_DEVICES={reply['visible_devices']}")
+    for variable, value in reply["variables"].items():
+        click.echo(f"{variable}={value}")
 
 
 @gpufence.command(cls=Command)
@@ -237,20 +239,32 @@ def integrate(scheduler: str) -> None:
 
 
 @gpufence.command(cls=Launcher)
-@click.option("--gpus", type=click.IntRange(0, 64), default=4, metavar="N", help="[default: 4]")
+@click.option(
+    "--gpus",
+    type=click.IntRange(0, 64),
+    metavar="N",
+    help="[default: 4, or 8 for shuffled and mig]",
+)
+@click.option(
+    "--node",
+    "kind",
+    type=click.Choice(["plain", "shuffled", "mig", "lost", "amd", "host"]),
+    default="plain",
+    help="The hardware. 'host' is this machine's own.  [default: plain]",
+)
 @click.option("--no-daemon", is_flag=True, help="Start no daemon, so the node has no guard.")
 @click.argument("command", nargs=-1, required=True)
-def sim(gpus: int, no_daemon: bool, command: tuple[str, ...]) -> None:
+def sim(gpus: int | None, kind: str, no_daemon: bool, command: tuple[str, ...]) -> None:
     """Run a command on a simulated GPU node, beside a real daemon."""
-    from ..sim import node
+    from ..sim import machines, node
 
-    sys.exit(node.run_command(gpus, command, with_daemon=not no_daemon))
+    sys.exit(node.run_command(machines.ready_made(kind, gpus), command, with_daemon=not no_daemon))
 
 
 @gpufence.command(cls=Command)
 def demo() -> None:
     """Show the guard at work on a simulated node. Needs root, and no GPU."""
-    from ..sim import demo, node
+    from ..sim import demo, machines, node
     from . import narration
 
-    sys.exit(node.simulate(demo.GPUS, narration.present))
+    sys.exit(node.simulate(machines.plain(demo.GPUS), narration.present))

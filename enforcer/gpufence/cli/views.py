@@ -10,6 +10,7 @@ from ..errors import printable
 from ..protocol import Reply
 
 if TYPE_CHECKING:
+    from ..gpu import Gpu
     from ..verify.node import NodeReport
     from ..verify.process import Report
     from ..verify.slurm import Books
@@ -48,9 +49,9 @@ def show_status(status: Reply) -> None:
     for gpu in status["gpus"]:
         state = _cell(gpu["state"], _STATE_STYLES[gpu["state"]])
         names = _cell(", ".join(gpu["leases"]))
-        gpus.add_row(_cell(gpu["index"]), _cell(gpu["device"]), _cell(gpu["uuid"]), state, names)
+        gpus.add_row(_cell(_number(gpu)), _cell(gpu["device"]), _cell(gpu["uuid"]), state, names)
     screen.print()
-    screen.print(gpus if status["gpus"] else "No NVIDIA GPU, or its driver is not loaded.")
+    screen.print(gpus if status["gpus"] else "No GPU to fence, or its driver is not loaded.")
     for gpu in status["gpus"]:
         if gpu["problem"]:
             screen.print(
@@ -58,10 +59,10 @@ def show_status(status: Reply) -> None:
             )
         for quarantine in gpu["quarantines"]:
             by = " by an admin" if quarantine["by_admin"] else ""
-            name = gpu["pci_address"] if gpu["index"] is None else gpu["index"]
+            name = gpu["pci_address"] if gpu["index"] is None else _number(gpu)
             screen.print(_cell(f"GPU {name} is quarantined{by}: {quarantine['reason']}", "red"))
 
-    index_of = {gpu["uuid"] or gpu["pci_address"]: gpu["index"] for gpu in status["gpus"]}
+    index_of = {gpu["id"]: _number(gpu) for gpu in status["gpus"]}
     leases = table("Lease", "User", "GPUs", "State", "Cgroups")
     for lease in status["leases"] + status["waiting"]:
         indices = ",".join(str(index_of.get(gpu, gpu)) for gpu in lease["gpus"])
@@ -71,6 +72,14 @@ def show_status(status: Reply) -> None:
     if leases.rows:
         screen.print()
         screen.print(leases)
+
+
+def _number(gpu: Reply) -> object:
+    return f"{gpu['index']}/{gpu['mig']['gi']}/{gpu['mig']['ci']}" if gpu["mig"] else gpu["index"]
+
+
+def _label(gpu: "Gpu") -> object:
+    return _number({"index": gpu.index, "mig": gpu.mig and gpu.mig._asdict()})
 
 
 def _lease_state(lease: Reply) -> str:
@@ -92,8 +101,10 @@ def show_report(report: "Report | NodeReport") -> None:
         screen.print(_cell(f"Lease: {report.lease or 'none'}"))
         screen.print()
         rows = _process_table(report)
-    screen.print(rows if rows.rows else "No NVIDIA GPU, or its driver is not loaded.")
+    screen.print(rows if rows.rows else "No GPU to fence, or its driver is not loaded.")
     screen.print()
+    for note in report.notes if isinstance(report, NodeReport) else ():
+        screen.print(_cell(f"note: {note.message}", "yellow"))
     for finding in report.findings:
         screen.print(_cell(f"{finding.kind}: {finding.message}", "bold red"))
     if not report.findings:
@@ -105,7 +116,8 @@ def _process_table(report: "Report") -> Table:
     rows = table("GPU", "Device", "Kernel", "Why")
     for access in report.access:
         gpu = access.gpu
-        rows.add_row(_cell(gpu.index), _cell(gpu.device), verdict(access.can_open), access.reason)
+        file = _cell(access.file.path)
+        rows.add_row(_cell(_label(gpu)), file, verdict(access.can_open), access.reason)
     return rows
 
 
@@ -114,7 +126,7 @@ def _node_table(report: "NodeReport") -> Table:
     rows = table("GPU", "Device", *of_slurm, "Kernel grants")
     for gpu, granted in report.granted.items():
         found = (_in_books(each, each.gpus.index(gpu)) for each in report.books if gpu in each.gpus)
-        cells = (gpu.index, gpu.device, *next(found, [None] * len(of_slurm)), ", ".join(granted))
+        cells = (_label(gpu), gpu.device, *next(found, [None] * len(of_slurm)), ", ".join(granted))
         rows.add_row(*map(_cell, cells))
     return rows
 

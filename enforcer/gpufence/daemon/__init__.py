@@ -24,6 +24,7 @@ from .denials import DenialLog
 from .events import logging_errors
 from .exemptions import ExemptUsers
 from .handover import Handovers
+from .hardware import hardware
 from .htcondor_jobs import HtcondorJobs
 from .htcondor_liaison import Liaison
 from .inspector import Inspector
@@ -77,6 +78,7 @@ def _become_the_only_daemon() -> None:
 async def _serve(config: Config) -> None:
     hierarchy = Hierarchy.find()
     fence = Fence(hierarchy)
+    hardware.configure(config.amd_gpus)
     htcondor, slurm = Htcondor(hierarchy), Slurm(hierarchy)
     schedulers: dict[str, Scheduler] = {htcondor.name: htcondor, slurm.name: slurm}
     keeper = Keeper(config, hierarchy, fence, await recover_ledger(hierarchy, fence))
@@ -121,7 +123,7 @@ async def _serve(config: Config) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    async with contextlib.aclosing(inspector):
+    async with contextlib.aclosing(inspector), contextlib.aclosing(hardware):
         await inspector.start()
         async with listening(service.handle):
             ancestors = "a BTF walk" if fence.walks_ancestors else "the kernel's helper"
@@ -130,8 +132,9 @@ async def _serve(config: Config) -> None:
             )
             for warning in status.warnings():
                 log.warning("%s", warning)
+            hardware.watch()
             # Each by itself, so that a slow scan or scheduler stops no other.
-            ticks = (tick, inspector.tick, *(adoption.tick for adoption in adoptions.values()))
+            ticks = (tick, hardware.tick, inspector.tick, *(a.tick for a in adoptions.values()))
             work = (*map(_repeat, ticks), stop.wait())
             with contextlib.closing(handovers):
                 await next(asyncio.as_completed(work))  # a timer ends only with a bug

@@ -16,8 +16,9 @@ from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..node.members import find_daemon, members
 from ..schedulers import Assignment, Job, Scheduler, Standing, Verdict, job_members
-from . import lookups
+from . import users
 from .events import logging_errors
+from .hardware import hardware, needs_nvml
 from .keeper import Keeper
 
 # Jobs wait in their hooks meanwhile, and give up after 5 seconds.
@@ -49,8 +50,7 @@ class Adoption:
                     await self._adopt(job, node_was_open)
         if provisional := [lease for lease in self._own_leases() if lease.provisional]:
             try:
-                asking = self._scheduler.standings(provisional, await lookups.gpus())
-                self._settle(await asyncio.wait_for(asking, _FIRST_ANSWER_SECONDS))
+                self._settle(await asyncio.wait_for(self._ask(provisional), _FIRST_ANSWER_SECONDS))
             except (SchedulerError, asyncio.TimeoutError) as error:
                 log.warning(
                     "the running jobs' GPUs are not known yet: %s", str(error) or "no answer"
@@ -85,7 +85,7 @@ class Adoption:
                     self._end(lease, "its scheduler no longer knows it")
 
     async def ask_about(self, leases: Sequence[Lease]) -> dict[Identity, Standing]:
-        standings = await self._scheduler.standings(leases, await lookups.gpus())
+        standings = await self._ask(leases)
         if self._settle(standings):
             self._keeper.reconcile()
         return standings
@@ -96,6 +96,12 @@ class Adoption:
         if lease and lease.origin == "recovered" and lease.state is State.LEASED:
             self._end_without_kill(lease, f"its cgroup has passed to the job in {job.slot}")
             self._keeper.reconcile()
+
+    async def _ask(self, leases: Sequence[Lease]) -> dict[Identity, Standing]:
+        gpus = await hardware.gpus()
+        if any(lease.provisional for lease in leases) and any(map(needs_nvml, gpus)):
+            gpus = await hardware.surveyed_gpus()
+        return await self._scheduler.standings(leases, gpus)
 
     def _own_leases(self) -> list[Lease]:
         return [lease for lease in self._ledger.live() if lease.origin == self._scheduler.name]
@@ -146,7 +152,10 @@ class Adoption:
         if find_daemon(job_members(self._hierarchy, job.cgroup, self._scheduler)):
             raise RefusedError(f"the job in {job.slot} has no cgroup of its own")
         uid = self._hierarchy.owner(job.cgroup.path)
-        user, gpus = await lookups.user_name(uid), tuple(await lookups.gpus())
+        user, gpus = (
+            await users.user_name(uid),
+            tuple(g for g in await hardware.gpus() if not g.mig),
+        )
         name = f"adopted-{job.owner.pid if job.owner else job.cgroup.id}"
         return Lease(name, "", uid, user, gpus, (job.cgroup,), enforced=False)
 

@@ -115,6 +115,12 @@ class SlowCall(Generic[T]):
             threading.Thread(target=self._run, args=(self._pending,), daemon=True).start()
         return await asyncio.wait_for(asyncio.wrap_future(self._pending), timeout)
 
+    async def settled(self, timeout: float) -> None:
+        """Waits out a call under way, so that the next result is from a new one."""
+        if self._pending and not self._pending.done():
+            with contextlib.suppress(Exception):
+                await self.result(timeout)
+
     def _run(self, future: "Future[T]") -> None:
         try:
             future.set_result(self._function())

@@ -10,7 +10,7 @@ from ..errors import RefusedError
 from ..model import Cgroup
 from ..node.cgroups import Hierarchy
 from .events import SlowCall
-from .lookups import DIRECTORY_SECONDS
+from .users import DIRECTORY_SECONDS
 
 
 class ExemptUsers:

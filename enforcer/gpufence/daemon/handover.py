@@ -6,7 +6,14 @@ import signal
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..errors import GpufenceError, JobEndedError, NodeError, RefusedError, describe
+from ..errors import (
+    GpufenceError,
+    JobEndedError,
+    NodeError,
+    RefusedError,
+    UnusableGpuError,
+    describe,
+)
 from ..fence import MAX_LEASE_DEPTH
 from ..ledger.obstacles import Obstacle
 from ..ledger.waiters import Admitted, Ended, Evicting, Refused, Waiter
@@ -151,6 +158,8 @@ class Handovers:
             raise _ended_early(lease)
         if not self._hierarchy.exists(cgroup):
             raise RefusedError(f"cgroup {cgroup.path} is gone")
+        if lease.enforced and (lost := next((gpu for gpu in lease.gpus if gpu.problem), None)):
+            raise UnusableGpuError(f"cannot lease {lost} to job {lease.name}: {lost.problem}")
         present = members(self._hierarchy, cgroup)
         leftovers = set(filter(processes.is_dying, present))
         if (scheduler := self._schedulers.get(lease.origin)) and lease.enforced and lease.gpus:

@@ -10,9 +10,10 @@ from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..schedulers import Job
 from ..schedulers.htcondor import Htcondor
-from . import lookups
+from . import users
 from .adoption import Adoption
 from .handover import check_leasable
+from .hardware import hardware
 from .htcondor_liaison import Liaison
 from .keeper import Keeper
 from .negotiation import Negotiator
@@ -66,12 +67,14 @@ class HtcondorJobs:
             self._keeper.commit()
             return lease
         self._adoption.give_up_recovered(job)
-        assignment = await self._scheduler.assignment(job, await lookups.gpus())
+        assignment = await hardware.choose(
+            lambda gpus: self._scheduler.assignment(job, gpus), lambda found: found.gpus
+        )
         wanted = Lease(
             name=assignment.job_id,
             origin=self._scheduler.name,
             uid=uid,
-            user=await lookups.user_name(uid),
+            user=await users.user_name(uid),
             gpus=assignment.gpus,
             cgroups=(job.cgroup,),
             shared=assignment.shared,

@@ -14,9 +14,9 @@ from ..model import Gpu, Identity, Lease, ProcessId
 from ..protocol import Reply
 from ..schedulers.htcondor import Htcondor, ads, advert, offline
 from ..schedulers.htcondor.startd import Startd
-from . import lookups
 from .events import is_set_within
 from .handover import BlockedError
+from .hardware import hardware
 from .keeper import Keeper
 from .server import Peer
 
@@ -159,7 +159,7 @@ class Liaison:
             self._has_lost_contact = False
         enforcing = self._keeper.enforcing
         checks_ids = enforcing and self._has_met_unusable_id
-        gpus = await lookups.gpus() if checks_ids else list(lookups.last_seen_gpus)
+        gpus = await hardware.gpus() if checks_ids else list(hardware.last_seen)
         out_of_use = list(filter(self._is_out_of_use, gpus)) if enforcing else []
         basis = (out_of_use, gpus if checks_ids else None)
         if basis == watcher.acted_on:
@@ -179,6 +179,6 @@ class Liaison:
     def _is_out_of_use(self, gpu: Gpu) -> bool:
         leases = (*self._ledger, *(waiter.lease for waiter in self._ledger.waiters))
         claims = {lease.identity for lease in leases if lease.holds(gpu)}
-        own = {each for each in self._contested if each[0].is_same(gpu)}
+        own = {each for each in self._contested if each[0].overlaps(gpu)}
         self._contested -= {each for each in own if each[1] not in claims}
         return bool(self._ledger.quarantines_of(gpu) or own & self._contested)

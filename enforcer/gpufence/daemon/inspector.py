@@ -11,11 +11,14 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import GpufenceError, NodeError, describe
+from ..gpu import DeviceFile
+from ..ledger import rights
 from ..model import Gpu, Holder, ProcessId, Quarantine
 from ..node import processes
 from ..schedulers import Scheduler
-from . import lookups
+from . import users
 from .events import first_exit_of, in_background, logging_errors
+from .hardware import hardware
 from .keeper import Keeper
 
 SCAN_SECONDS = 20
@@ -29,6 +32,7 @@ log = logging.getLogger(__name__)
 class Inspector:
     def __init__(self, keeper: Keeper, schedulers: Iterable[Scheduler]) -> None:
         self.unreadable: list[Holder] = []  # the last scan could not see into them
+        self.displays: list[tuple[Holder, DeviceFile]] = []  # held without a right, but harmless
         self._were_opaque: set[ProcessId] = set()
         self._keeper = keeper
         self._ledger = keeper.ledger
@@ -46,11 +50,11 @@ class Inspector:
     async def start(self) -> None:
         """Whoever opened a GPU before the guard did still holds it, so grants wait for this."""
         try:
-            await lookups.gpus()
+            await hardware.gpus()
             await self.inspect()
         except (GpufenceError, OSError) as error:
             if self._keeper.enforcing:
-                self._ledger.doubt(lookups.last_seen_gpus, describe(error))
+                self._ledger.doubt(hardware.last_seen, describe(error))
             self._keeper.reconcile()
         self._exemptions = self._current_exemptions()
 
@@ -61,7 +65,7 @@ class Inspector:
         # No event tells of a holder that closes its descriptor.
         in_doubt = any(not each.by_admin for each in self._ledger.quarantines)
         if in_doubt or time.monotonic() >= self._rests_until:
-            await lookups.gpus()
+            await hardware.gpus()
             await self.inspect()
 
     async def inspect(self) -> list[Holder]:
@@ -84,13 +88,16 @@ class Inspector:
     async def _scan_and_judge(self) -> list[Holder]:
         leased = (gpu for lease in self._ledger for gpu in lease.gpus)
         quarantined = (each.gpu for each in self._ledger.quarantines if not each.by_admin)
-        gpus = [*quarantined, *leased, *lookups.last_seen_gpus]
+        gpus = [*quarantined, *leased, *hardware.last_seen]
         holders = await self._scanner.scan(gpus) if gpus else []
         rest = max(_REST_FACTOR * self._scanner.cpu_seconds, _LEAST_REST_SECONDS)
         self._rests_until = time.monotonic() + min(rest, _MOST_REST_SECONDS)
         holders = await self._with_user_names(holders)
         holders = [h for h in holders if processes.is_alive(h.process) and not self._is_staff(h)]
         self._ledger.judge(holders, gpus, self._keeper.is_exempt)
+        self.displays = rights.on_displays(
+            holders, gpus, list(self._ledger), self._keeper.is_exempt
+        )
         # An exit takes a moment. One that two scans have met is stuck.
         opaque = [holder for holder in holders if holder.opaque]
         self.unreadable = [h for h in opaque if not h.dying or h.process in self._were_opaque]
@@ -113,11 +120,12 @@ class Inspector:
         names = {lease.uid: lease.user for lease in self._ledger}
         names |= {h.uids[0]: h.user for q in self._ledger.quarantines for h in q.holders if h.user}
         unnamed = list(uids - names.keys())
-        names |= zip(unnamed, await asyncio.gather(*map(lookups.user_name, unnamed)), strict=True)
+        names |= zip(unnamed, await asyncio.gather(*map(users.user_name, unnamed)), strict=True)
         return [replace(holder, user=names.get(holder.uids[0])) for holder in holders]
 
     def _current_exemptions(self) -> object:
-        return self._keeper.exempt_uids, self._keeper.exempt_cgroups
+        """A device that has only now been fenced may have holders too."""
+        return self._keeper.exempt_uids, self._keeper.exempt_cgroups, hardware.fenced
 
     def _follow_ledger(self) -> None:
         self._report_changes()
@@ -155,7 +163,7 @@ class _ScannerChild:
         self._child: asyncio.subprocess.Process | None = None
 
     async def scan(self, gpus: Iterable[Gpu]) -> list[Holder]:
-        devices = sorted({(gpu.major, gpu.minor) for gpu in gpus if gpu.minor is not None})
+        devices = sorted({device for gpu in gpus for device in gpu.devices})
         answer: dict[str, Any]
         try:
             line = await asyncio.wait_for(self._ask(json.dumps(devices)), SCAN_SECONDS)

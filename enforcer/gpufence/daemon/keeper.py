@@ -11,10 +11,11 @@ from ..errors import GpufenceError, describe
 from ..fence import Exemptions, Fence, remove_guard
 from ..ledger import Ledger
 from ..model import Cgroup, Holder, Lease, ProcessId, State
-from ..node import inventory, processes
+from ..node import processes
 from ..node.cgroups import Hierarchy, lineage
 from .events import DirectoryWatch, exit_of, in_background, logging_errors
 from .exemptions import existing_cgroups
+from .hardware import hardware
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ class Keeper:
         """Arms the guard, or raises."""
         self._end_finished_leases()
         self.commit()
+        hardware.after_each_change(self.reconcile)
 
     def reconcile(self) -> None:
         """Catches up with the node. It can be repeated, so the next call mends a failure."""
@@ -80,7 +82,17 @@ class Keeper:
             for listener in self._listeners:
                 asyncio.get_running_loop().call_soon(listener)
 
+    def _follow_hardware(self) -> None:
+        before = {lease.name: lease for lease in self.ledger}
+        self.ledger.follow(hardware.last_seen)
+        for lease in self.ledger:
+            for old, new in zip(before[lease.name].gpus, lease.gpus, strict=True):
+                if old.device != new.device:
+                    log.warning("%s of %s: %s", old, lease, new.problem or f"now {new.device}")
+
     def _save_and_apply(self) -> None:
+        if hardware.has_been_seen:
+            self._follow_hardware()
         try:
             store.save_ledger(self.ledger)
         except OSError:
@@ -96,7 +108,7 @@ class Keeper:
         # The maps are filled before the program is attached, so arming denies no leased job.
         if not store.is_disarmed():
             self._cannot_arm = True
-            self._fence.arm(inventory.gpu_major(), audit=self._config.mode == "audit")
+            self._fence.arm(hardware.fenced, audit=self._config.mode == "audit")
         self._cannot_arm = False
         # Asked again, because `gpufence disarm` takes no lock: it has to work while we hang.
         if store.is_disarmed():

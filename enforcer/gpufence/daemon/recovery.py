@@ -7,7 +7,8 @@ from ..fence import MAX_LEASE_DEPTH, Fence
 from ..ledger import Ledger
 from ..model import Lease
 from ..node.cgroups import Hierarchy
-from . import lookups
+from . import users
+from .hardware import hardware
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,9 @@ async def _load_or_rebuild(hierarchy: Hierarchy, fence: Fence) -> Ledger:
     marked = rules.leased | rules.watched
     if not marked:
         return Ledger()
-    gpus = await lookups.gpus()
+    gpus = await hardware.gpus()
+    if {key[1:] for key in rules.grants} - {device for gpu in gpus for device in gpu.devices}:
+        gpus = await hardware.surveyed_gpus()
     leases = []
     for cgroup in hierarchy.descendants("/", MAX_LEASE_DEPTH):
         if cgroup.id in marked:
@@ -41,10 +44,8 @@ async def _load_or_rebuild(hierarchy: Hierarchy, fence: Fence) -> Ledger:
                 name=f"recovered-{cgroup.id}",
                 origin="recovered",
                 uid=uid,
-                user=await lookups.user_name(uid),
-                gpus=tuple(
-                    gpu for gpu in gpus if (cgroup.id, gpu.major, gpu.minor) in rules.grants
-                ),
+                user=await users.user_name(uid),
+                gpus=rules.granted_to(cgroup.id, gpus),
                 cgroups=(cgroup,),
                 enforced=cgroup.id in rules.leased,
             )
@@ -63,6 +64,6 @@ def _drop_what_the_kernel_denies(ledger: Ledger, fence: Fence) -> None:
         return
     granted = {cgroup_id for cgroup_id, _, _ in fence.rules().grants}
     for lease in ledger.live():
-        if lease.gpus and granted.isdisjoint(cgroup.id for cgroup in lease.cgroups):
+        if lease.devices and granted.isdisjoint(cgroup.id for cgroup in lease.cgroups):
             log.warning("dropping the lease of %s, which has no grant in the kernel", lease)
             ledger.forget(lease.name)

@@ -1,5 +1,6 @@
 """What each request does, and who may make it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from .. import gpulist, protocol, store
@@ -9,9 +10,10 @@ from ..model import Cgroup, Gpu, Lease, ProcessId, Quarantine
 from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..protocol import Reply
-from . import lookups
+from . import users
 from .events import logging_errors
 from .handover import BlockedError, Handovers, check_leasable
+from .hardware import hardware
 from .htcondor_jobs import HtcondorJobs
 from .htcondor_liaison import Liaison
 from .inspector import Inspector
@@ -82,13 +84,13 @@ class Service:
                 return await self._resume(request)
 
     async def _grant(self, request: protocol.Grant, caller: ProcessId | None) -> Reply:
-        gpus = gpulist.resolve_list(request.gpus, await lookups.gpus())
+        gpus = await _named(request.gpus)
         cgroup = self._hierarchy.look_up(request.cgroup)
         uid = self._hierarchy.owner(cgroup.path)
         return await self._acquire(request, uid, gpus, cgroup, caller)
 
     async def _run(self, request: protocol.Run, caller: ProcessId) -> Reply:
-        gpus = gpulist.resolve_list(request.gpus, await lookups.gpus())
+        gpus = await _named(request.gpus)
         # Below the caller's own cgroup, so that its limits and device rules still apply.
         with self._run_cgroups.new(processes.cgroup_path(caller), request.name) as cgroup:
             return await self._acquire(request, request.uid, gpus, cgroup, caller)
@@ -102,8 +104,8 @@ class Service:
         caller: ProcessId | None,
     ) -> Reply:
         check_leasable(self._hierarchy, cgroup)
-        shared = tuple(gpu.address for gpu in gpus) if request.share else ()
-        user = await lookups.user_name(uid)
+        shared = tuple(gpu.key for gpu in gpus) if request.share else ()
+        user = await users.user_name(uid)
         wanted = Lease(request.name, "grant", uid, user, gpus, (cgroup,), shared)
         if isinstance(request, protocol.Run):
             wanted = replace(wanted, origin="run", owner=caller)
@@ -137,9 +139,9 @@ class Service:
         }
 
     async def _quarantine(self, request: protocol.QuarantineGpu) -> Reply:
-        gpu = gpulist.find(request.gpu, await lookups.gpus())
+        gpu = await _one_named(request.gpu)
         quarantine = Quarantine(gpu, printable(request.reason.strip()), by_admin=True)
-        earlier = [each.reason for each in self._ledger.quarantines_of(gpu) if each.by_admin]
+        earlier = [q.reason for q in self._ledger.quarantines if q.by_admin and q.gpu.is_same(gpu)]
         store.save_admin_quarantines([*self._admin_quarantines_but(gpu), quarantine])
         self._ledger.quarantine(quarantine)
         self._keeper.reconcile()
@@ -151,11 +153,7 @@ class Service:
         }
 
     async def _resume(self, request: protocol.ResumeGpu) -> Reply:
-        gpus = await lookups.gpus()
-        absent = [each.gpu for each in self._ledger.quarantines if not any(map(each.covers, gpus))]
-        gpu = gpulist.find(
-            request.gpu, gpus if gpulist.matches(request.gpu, gpus) else gpus + absent
-        )
+        gpu = await _one_named(request.gpu, [each.gpu for each in self._ledger.quarantines])
         was_quarantined = bool(self._ledger.quarantines_of(gpu))
         store.save_admin_quarantines(self._admin_quarantines_but(gpu))
         self._ledger.lift(gpu, by_admin=True)
@@ -170,23 +168,38 @@ class Service:
         }
 
     def _admin_quarantines_but(self, gpu: Gpu) -> list[Quarantine]:
-        return [each for each in self._ledger.quarantines if each.by_admin and not each.covers(gpu)]
+        return [
+            each for each in self._ledger.quarantines if each.by_admin and not each.gpu.is_same(gpu)
+        ]
 
     def _granted(self, lease: Lease) -> Reply:
-        if lease.enforced and not store.is_disarmed():
-            why_not = None
-            devices = gpulist.visible_devices(lease.gpus, self._config.visible_devices)
-        else:
-            why_not = self._why_hands_off()
-            devices = gpulist.unfenced_devices(lease.gpus)
+        is_fenced = lease.enforced and not store.is_disarmed()
+        variables = gpulist.variables(lease.gpus, self._config.visible_devices, is_fenced)
         return {
             "lease": describe_lease(lease),
             "cgroup_id": lease.cgroups[0].id,
-            "visible_devices": devices,
-            "not_fenced_because": why_not,
+            "variables": variables,
+            "not_fenced_because": None if is_fenced else self._why_hands_off(),
         }
 
     def _why_hands_off(self) -> str:
         if store.is_disarmed():
             return "the node is disarmed"
         return "the node is in audit mode" if self._config.mode == "audit" else "it is only watched"
+
+
+async def _named(text: str) -> tuple[Gpu, ...]:
+    async def choice(gpus: list[Gpu]) -> tuple[Gpu, ...]:
+        return gpulist.resolve_list(text, gpus)
+
+    return await hardware.choose(choice, lambda chosen: chosen)
+
+
+async def _one_named(text: str, absent: Sequence[Gpu] = ()) -> Gpu:
+    """Whether or not it can be leased."""
+
+    async def choice(gpus: list[Gpu]) -> Gpu:
+        gone = [gpu for gpu in absent if not any(map(gpu.is_same, gpus))]
+        return gpulist.find(text, gpus if gpulist.matches(text, gpus) else gpus + gone)
+
+    return await hardware.choose(choice, lambda gpu: [gpu])

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from ..errors import GpufenceError, describe
 from ..model import Gpu, Identity
 from ..schedulers.slurm import Slurm, gres
-from . import lookups
 from .events import in_background
 from .handover import BlockedError
+from .hardware import hardware
 from .keeper import Keeper
 
 _SETUP_SECONDS = 5
@@ -82,7 +82,7 @@ class SlurmHealth:
         try:
             setup = await self._slurm.setup(node)
             positions = refusal.positions if refusal else ()
-            await self._slurm.gpus_at(node, positions, await lookups.gpus())
+            await self._slurm.gpus_at(node, positions, await hardware.gpus())
             problem = setup.flaw
         except (GpufenceError, OSError) as error:
             problem = describe(error)
@@ -95,6 +95,6 @@ class SlurmHealth:
 
     def _offered(self, node: str) -> list[Gpu]:
         """A GPU that Slurm gives to no job is no reason to drain."""
-        gpus = lookups.last_seen_gpus
+        gpus = hardware.last_seen
         setup = self._slurm.last_known_setup(node)
         return list(filter(None, gres.leasable(setup.devices, gpus))) if setup else gpus

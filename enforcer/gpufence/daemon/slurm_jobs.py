@@ -7,7 +7,7 @@ import weakref
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from .. import gpulist, protocol
+from .. import protocol
 from ..config import Config
 from ..errors import GpufenceError, JobEndedError, RefusedError, SchedulerError, describe
 from ..model import Cgroup, Gpu, Lease, ProcessId, State
@@ -15,9 +15,10 @@ from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..schedulers import job_members
 from ..schedulers.slurm import Slurm, numbering, steps
-from . import lookups
+from . import users
 from .adoption import Adoption
 from .events import logging_errors
+from .hardware import hardware
 from .keeper import Keeper
 from .negotiation import Negotiator
 from .slurm_health import SlurmHealth
@@ -91,9 +92,10 @@ class SlurmJobs:
     async def _begin(self, job: protocol.SlurmProlog, hook: ProcessId) -> None:
         setup = await self._slurm.setup(job.node)
         path = setup.job_cgroup(job.job_id, job.sluid)
-        gpus = await lookups.gpus()
-        by_position = await self._slurm.gpus_at(job.node, _positions(job), gpus)
-        own = gpulist.in_pci_order(by_position.values(), gpus)
+        by_position = await hardware.choose(
+            lambda gpus: self._slurm.gpus_at(job.node, _positions(job), gpus), dict.values
+        )
+        own = tuple(by_position.values())
 
         self._keeper.catch_up()
         lease = await self._lease_of_this_run(job, path, own, hook)
@@ -102,9 +104,9 @@ class SlurmJobs:
                 name=job.job_id,
                 origin=self._slurm.name,
                 uid=job.uid,
-                user=await lookups.user_name(job.uid),
+                user=await users.user_name(job.uid),
                 gpus=own,
-                shared=tuple(gpu.address for gpu in own) if await self._shares(job) else (),
+                shared=tuple(gpu.key for gpu in own) if await self._shares(job) else (),
                 cgroups=(self._cgroup(path, job.uid),),
                 slot=job.node,
                 job_id=job.job_id,
@@ -126,7 +128,8 @@ class SlurmJobs:
             if lease.state is State.LEASED and cgroup.path == path:
                 is_running = self._has_slurmstepd(cgroup, hook)
                 is_unused = not steps.has_begun(self._hierarchy, cgroup)
-                if (is_running or is_unused) and (lease.gpus == gpus or lease.provisional):
+                is_same = [gpu.key for gpu in lease.gpus] == [gpu.key for gpu in gpus]
+                if (is_running or is_unused) and (is_same or lease.provisional):
                     return lease
                 if is_running:
                     held = ", ".join(map(str, lease.gpus))

@@ -8,8 +8,8 @@ from ..fence import Fence
 from ..model import Gpu, Lease
 from ..node.cgroups import Hierarchy
 from ..protocol import Reply
-from . import lookups
 from .exemptions import ExemptUsers, doubts
+from .hardware import hardware
 from .inspector import Inspector
 from .keeper import Keeper
 
@@ -35,7 +35,7 @@ class StatusReport:
         self._scheduler_warnings = scheduler_warnings
 
     async def for_user(self, uid: int) -> Reply:
-        gpus = await lookups.gpus()
+        gpus = await hardware.gpus()
         leases = [lease for lease in self._ledger if uid in (0, lease.uid)]
         waiting = [each.lease for each in self._ledger.waiters if uid in (0, each.lease.uid)]
         evictors = {name: w.lease.name for w in self._ledger.waiters for name in w.evictions}
@@ -62,9 +62,16 @@ class StatusReport:
 
     def _warnings_for_root(self, gpus: list[Gpu]) -> list[str]:
         found = [warning for warnings in self._scheduler_warnings for warning in warnings()]
+        for lease in self._ledger.live():
+            found += (f"{lease} has lost {gpu}: {gpu.problem}" for gpu in lease.gpus if gpu.problem)
         for each in self._ledger.quarantines:
             if each.by_admin and not any(map(each.covers, gpus)):
                 found.append(f"{each.gpu.id} is quarantined, and not on this node: {each.reason}")
+        for holder, file in self._inspector.displays:
+            found.append(
+                f"pid {holder.process.pid} ({holder.command}) holds {file.path} without a lease"
+            )
+        found += hardware.survey.failures
         if unreadable := self._inspector.unreadable:
             first = f"pid {unreadable[0].process.pid} ({unreadable[0].command})"
             more = f" and {len(unreadable) - 1} more" if len(unreadable) > 1 else ""
@@ -78,6 +85,9 @@ class StatusReport:
             "index": gpu.index,
             "device": gpu.device,
             "pci_address": gpu.address,
+            "vendor": "amd" if gpu.amd else "nvidia",
+            "id": gpu.id,
+            "mig": gpu.mig and {"gi": gpu.mig.gi, "ci": gpu.mig.ci},
             "state": self._ledger.state_of(gpu).value,
             "leases": [lease.name for lease in shown if lease.holds(gpu)],
             "problem": gpu.problem,

@@ -14,6 +14,7 @@ from ..node.cgroups import Hierarchy
 from ..node.members import find_daemon, kill_all
 from ..schedulers import Scheduler, job_members
 from .events import exit_of, in_background, logging_errors
+from .hardware import hardware
 from .inspector import SCAN_SECONDS, Inspector
 from .keeper import Keeper
 
@@ -68,7 +69,7 @@ class Teardowns:
             self._announce(lease)
             await asyncio.sleep(_RETRY_SECONDS)
         else:
-            self._ledger.clear(lease.name, holders, self._keeper.is_exempt)
+            self._ledger.clear(lease.name, holders, self._keeper.is_exempt, hardware.last_seen)
             log.info("tore down %s", lease)
             self._announce(lease)
         del self._outcomes[lease.name]
@@ -95,6 +96,7 @@ class Teardowns:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._until_gone(lease, dying), deadline - now())
             holders = await self._inspector.inspect() if lease.gpus else []
+            lease = self._ledger.get(lease.name) or lease  # its GPUs may have been renumbered
             own = (each for gpu in lease.gpus for each in rights.remaining(lease, gpu, holders))
             dying = {holder.process for holder in own if holder.dying}
             if not dying or now() >= deadline:

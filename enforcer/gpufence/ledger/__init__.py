@@ -133,11 +133,18 @@ class Ledger:
     def record_kill(self, name: str, dying: Iterable[ProcessId]) -> Lease:
         return self.put(replace(self._leases[name], killed=tuple(dying)))
 
-    def clear(self, name: str, holders: Sequence[Holder], is_exempt: rights.IsExempt) -> None:
+    def clear(
+        self,
+        name: str,
+        holders: Sequence[Holder],
+        is_exempt: rights.IsExempt,
+        present: Iterable[Gpu] = (),
+    ) -> None:
         """Ends a teardown with a scan from after the kill. What is still held is quarantined."""
         lease = self._leases[name]
         self.forget(name)
-        for gpu in lease.gpus:
+        parents_and_instances = filter(lease.holds, present)
+        for gpu in _each_once([*parents_and_instances, *lease.gpus]):
             known = (*self._trespassers(gpu), *rights.remaining(lease, gpu, holders))
             self._name_holders(gpu, rights.trespassers(gpu, holders, known, list(self), is_exempt))
 
@@ -146,6 +153,24 @@ class Ledger:
         for waiter in self._waiters:
             waiter.evictions.pop(name, None)  # the name can pass to another job
 
+    def follow(self, present: Sequence[Gpu]) -> None:
+        """Keeps everything on the GPU that it was made for, whatever the hardware has done."""
+        unchanged = set(present)
+
+        def now(gpu: Gpu) -> Gpu:
+            return gpu if gpu in unchanged else gpu.followed(present)
+
+        def moved(lease: Lease) -> Lease:
+            gpus = tuple(map(now, lease.gpus))
+            pairs = zip(lease.gpus, gpus, strict=True)
+            shared = tuple(new.key for old, new in pairs if old.key in lease.shared)
+            return lease if gpus == lease.gpus else replace(lease, gpus=gpus, shared=shared)
+
+        self._leases = {name: moved(lease) for name, lease in self._leases.items()}
+        for waiter in self._waiters:
+            waiter.lease = moved(waiter.lease)
+        self.quarantines = tuple(replace(each, gpu=now(each.gpu)) for each in self.quarantines)
+
     # Quarantines
 
     def judge(
@@ -153,7 +178,7 @@ class Ledger:
     ) -> None:
         """Takes a scan of the whole node, which replaces what earlier scans found."""
         doubted = (each.gpu for each in self._automatic())
-        for gpu in {gpu.address: gpu for gpu in (*doubted, *gpus)}.values():
+        for gpu in _each_once([*doubted, *gpus]):
             known = self._trespassers(gpu)
             self._name_holders(gpu, rights.trespassers(gpu, holders, known, list(self), is_exempt))
 
@@ -170,7 +195,9 @@ class Ledger:
 
     def lift(self, gpu: Gpu, by_admin: bool) -> None:
         self.quarantines = tuple(
-            each for each in self.quarantines if each.by_admin != by_admin or not each.covers(gpu)
+            each
+            for each in self.quarantines
+            if each.by_admin != by_admin or not each.gpu.is_same(gpu)
         )
 
     def lift_automatic(self) -> None:
@@ -180,7 +207,7 @@ class Ledger:
         return [each for each in self.quarantines if not each.by_admin]
 
     def _trespassers(self, gpu: Gpu) -> tuple[Holder, ...]:
-        return next((each.holders for each in self._automatic() if each.covers(gpu)), ())
+        return next((each.holders for each in self._automatic() if each.gpu.is_same(gpu)), ())
 
     def _name_holders(self, gpu: Gpu, holders: Sequence[Holder]) -> None:
         if not holders:
@@ -188,3 +215,7 @@ class Ledger:
             return
         more = f", and {len(holders) - 1} more hold it" if len(holders) > 1 else ""
         self.quarantine(Quarantine(gpu, f"{holders[0]}{more}", tuple(holders)))
+
+
+def _each_once(gpus: Iterable[Gpu]) -> Iterable[Gpu]:
+    return {(gpu.key, gpu.uuid): gpu for gpu in gpus}.values()

@@ -69,7 +69,7 @@ def _exclusive_gpus(wanted: Lease) -> tuple[Gpu, ...]:
 
 def _contested(wanted: Lease, other: Lease) -> list[Gpu]:
     shared = set(wanted.shared) & set(other.shared)
-    return [g for g in _exclusive_gpus(wanted) if other.holds(g) and g.address not in shared]
+    return [g for g in _exclusive_gpus(wanted) if other.holds(g) and g.key not in shared]
 
 
 def _why_not(wanted: Lease, holder: Lease) -> str:

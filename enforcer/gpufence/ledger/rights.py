@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from ..gpu import DeviceFile
 from ..model import Gpu, Holder, Lease, State
 
 IsExempt = Callable[[Holder], bool]
@@ -39,6 +40,20 @@ def remaining(lease: Lease, gpu: Gpu, holders: Sequence[Holder]) -> list[Holder]
     ]
 
 
+def on_displays(
+    holders: Sequence[Holder], gpus: Sequence[Gpu], leases: Sequence[Lease], is_exempt: IsExempt
+) -> list[tuple[Holder, DeviceFile]]:
+    """Those with no right to a DRM card node that they hold. A display server is no job."""
+    cards = {file: gpu for gpu in gpus for file in gpu.drm if file.is_display}
+    return [
+        (holder, file)
+        for holder in holders
+        for file, gpu in cards.items()
+        if file.device in holder.devices and not holder.holds(gpu)
+        if not _has_right(holder, gpu, leases, is_exempt)
+    ]
+
+
 def _was_killed(holder: Holder, lease: Lease) -> bool:
     # One that was already in its exit is in no cgroup's list, so the kill did not record it.
     return holder.process in (lease.killed or ()) or (holder.dying and _is_inside(holder, lease))
@@ -52,6 +67,10 @@ def _has_right(holder: Holder, gpu: Gpu, leases: Sequence[Lease], is_exempt: IsE
     own = [lease for lease in leases if _is_inside(holder, lease)]
     # A clearing lease's own teardown answers for it. A watched job may open every GPU, and CUDA
     # does open those that it is told not to use.
-    if any(each.holds(gpu) or (each.state is State.LEASED and not each.enforced) for each in own):
+    if any(each.state is State.LEASED and not each.enforced for each in own):
+        return True
+    # Compute instances of one GPU instance share a capability, as all instances share the parent.
+    held = gpu.marks.intersection(holder.devices)
+    if any(held <= each.devices if held else each.holds(gpu) for each in own):
         return True
     return not any(each.enforced for each in own) and is_exempt(holder)

@@ -20,6 +20,7 @@ _DEVICES = {
     "urandom": (1, 9),
     "tty": (5, 0),
 }
+_GPU_FILES = ("dev/nvidia*", "dev/dri", "dev/kfd", "proc/driver", "proc/devices")
 _LINKS = {
     "fd": "/proc/self/fd",
     "stdin": "/proc/self/fd/0",
@@ -29,9 +30,11 @@ _LINKS = {
 }
 
 
-def replace_all() -> None:
+def replace_all(keep_gpus: bool) -> None:
     """Call it as pid 1, in new mount and cgroup namespaces."""
     linux.mount("none", Path("/"), flags=linux.MS_REC | linux.MS_PRIVATE)
+    of_gpus = (path for pattern in _GPU_FILES for path in Path("/").glob(pattern))
+    kept = {path: os.open(path, os.O_PATH) for path in of_gpus if keep_gpus}
     linux.mount("proc", Path("/proc"), "proc")
     _replace_cgroups()
     linux.mount("bpf", paths.PINS.parent, "bpf", options="mode=700")
@@ -39,6 +42,11 @@ def replace_all() -> None:
     _overlay_etc()
     _cover_state()
     _replace_dev()
+    for path, original in kept.items():
+        _bring_back(Path(f"/proc/self/fd/{original}"), path)
+        os.close(original)
+    if not keep_gpus:
+        _cover_adapters()
 
 
 def cover(directory: Path, mode: str = "755") -> None:
@@ -79,12 +87,25 @@ def _make_room_in(directory: Path) -> None:
         if entry.is_symlink():
             copy.symlink_to(entry.readlink())
             continue
-        if entry.is_dir():
-            copy.mkdir()
-        else:
-            copy.touch()
-        linux.mount(str(entry), copy, flags=linux.MS_BIND | linux.MS_REC)
+        _bring_back(entry, copy)
     os.close(original)
+
+
+def _bring_back(original: Path, place: Path) -> None:
+    if original.is_dir():
+        place.mkdir(exist_ok=True)
+    elif not place.exists():
+        place.touch()
+    linux.mount(str(original), place, flags=linux.MS_BIND | linux.MS_REC)
+
+
+def _cover_adapters() -> None:
+    classes = [Path("/sys/class", name) for name in ("drm", "kfd")]
+    if not all(each.is_dir() for each in classes):
+        _make_room_in(Path("/sys/class"))
+    for each in classes:
+        each.mkdir(exist_ok=True)
+        cover(each)
 
 
 def _replace_dev() -> None:

@@ -13,7 +13,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .. import paths
@@ -22,6 +22,7 @@ from ..model import Cgroup
 from ..node import children, linux, members, processes
 from ..node.cgroups import Hierarchy
 from . import filesystems, hardware, terminal
+from .machines import Machine
 
 DAEMON_LOG = Path("/run/gpufence.log")
 DAEMON_CGROUP = "/system.slice/gpufence.service"
@@ -32,15 +33,18 @@ _CLEAN_UP_SECONDS = 20
 _NEEDS = "a simulated node needs overlayfs, and the right to mount and make namespaces and cgroups"
 
 
-def simulate(gpus: int, body: Callable[[], int], with_daemon: bool = False) -> int:
-    """Runs a function in a process on a new node. Returns its exit code, or 128 + its signal."""
+def simulate(machine: Machine | None, body: Callable[[], int], with_daemon: bool = False) -> int:
+    """Runs a function in a process on a new node. Returns its exit code, or 128 + its signal.
+
+    With no machine, the node has the host's own GPUs.
+    """
     if os.geteuid() != 0:
         raise NodeError("a simulated node needs root, to load an eBPF program: run this with sudo")
     host = Hierarchy.find()
 
     def init() -> int:
         outside.close()
-        stand_ins = _build_node(host, subtree, gpus, inside.fileno())
+        stand_ins = _build_node(host, subtree, machine, inside.fileno())
         own_terminal = terminal.substitute(inside)
         if with_daemon:
             start_daemon()
@@ -64,13 +68,14 @@ def simulate(gpus: int, body: Callable[[], int], with_daemon: bool = False) -> i
             return children.as_exit_code(node.wait())
 
 
-def run_command(gpus: int, command: Sequence[str], with_daemon: bool) -> int:
+def run_command(machine: Machine | None, command: Sequence[str], with_daemon: bool) -> int:
     environment = children.inherited_environment()
+    environment.update(_finding_stand_in_nvml(environment) if machine else {})
     # So that `gpufence` is found on the node even if it was started by its path.
     commands = str(Path(sys.executable).parent)
     if not shutil.which("gpufence"):
         environment["PATH"] = os.pathsep.join([*os.get_exec_path(), commands])
-    return simulate(gpus, lambda: children.execute(command, environment), with_daemon)
+    return simulate(machine, lambda: children.execute(command, environment), with_daemon)
 
 
 def start_daemon() -> "subprocess.Popen[bytes]":
@@ -96,18 +101,28 @@ def start_daemon() -> "subprocess.Popen[bytes]":
     return daemon
 
 
-def _build_node(host: Hierarchy, subtree: Cgroup, gpus: int, keep_open: int) -> list[int]:
+def _build_node(
+    host: Hierarchy, subtree: Cgroup, machine: Machine | None, keep_open: int
+) -> list[int]:
     os.setsid()
     children.close_descriptors(first=3, keep=keep_open)
     with _explaining_refusals(), _umask(0o022):
         host.join(subtree)
         linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWCGROUP)
-        filesystems.replace_all()
+        filesystems.replace_all(keep_gpus=machine is None)
         node = Hierarchy.find()
         for path in ("/init.scope", DAEMON_CGROUP, LOGIN_CGROUP):
             node.directory(path).mkdir(parents=True)
         node.join(node.look_up("/init.scope"))
-        return hardware.install(gpus)
+        if machine is None:
+            return []
+        os.environ.update(_finding_stand_in_nvml(os.environ))
+        return hardware.install(machine)
+
+
+def _finding_stand_in_nvml(environment: Mapping[str, str]) -> dict[str, str]:
+    search = filter(None, (str(hardware.LIBRARIES), environment.get("LD_LIBRARY_PATH")))
+    return {"LD_LIBRARY_PATH": os.pathsep.join(search)}
 
 
 def _log_in(stand_ins: list[int], own_terminal: int | None, body: Callable[[], int]) -> int:

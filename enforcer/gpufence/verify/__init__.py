@@ -4,16 +4,23 @@ import contextlib
 import os
 from dataclasses import dataclass
 
-from .. import store
+from .. import config, paths, store
 from ..errors import NodeError
 from ..fence import rules_in_force
+from ..gpu import Gpu
+from ..node import inventory
 from ..node.cgroups import Hierarchy
+from ..node.nvml import Survey
 
 
 @dataclass(frozen=True)
 class Finding:
     kind: str
     message: str
+
+
+def read_gpus(survey: Survey | None = None) -> list[Gpu]:
+    return inventory.read_gpus(config.load(paths.CONFIG).amd_gpus, survey)
 
 
 def guard_state() -> str | None:

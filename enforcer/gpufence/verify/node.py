@@ -11,9 +11,9 @@ from ..errors import NodeError
 from ..fence import Rules, rules_in_force
 from ..ledger import Ledger
 from ..model import Gpu
-from ..node import inventory
 from ..node.cgroups import Hierarchy
-from . import Finding, no_guard, slurm
+from ..node.nvml import Survey, Surveyor
+from . import Finding, hardware, no_guard, read_gpus, slurm
 
 _SECOND_LOOK_SECONDS = 2
 
@@ -25,9 +25,14 @@ class NodeReport:
     ]  # the leases, or failing that the cgroups, that the kernel lets in
     books: list[slurm.Books]
     findings: list[Finding]
+    notes: list[Finding]
 
     def as_json(self) -> dict[str, object]:
-        return {"ok": not self.findings, "findings": [asdict(each) for each in self.findings]}
+        return {
+            "ok": not self.findings,
+            "findings": [asdict(each) for each in self.findings],
+            "notes": [asdict(each) for each in self.notes],
+        }
 
 
 def verify_node() -> NodeReport:
@@ -44,11 +49,15 @@ def verify_node() -> NodeReport:
 
 def _look() -> NodeReport:
     hierarchy = Hierarchy.find()
-    gpus = inventory.read_gpus()
+    gpus = read_gpus()
+    survey = asyncio.run(Surveyor().survey()) if any(not gpu.amd for gpu in gpus) else Survey()
+    gpus = read_gpus(survey)
     books = asyncio.run(slurm.read_books(hierarchy, gpus))
     rules = rules_in_force(hierarchy)
     ledger = store.load_ledger() or Ledger()
     findings = list(_compare(ledger, rules, gpus)) if rules else [no_guard()]
+    findings += hardware.wrong_files(gpus)
+    findings += hardware.users_without_a_lease(survey, gpus, ledger, rules)
     for each in books:
         findings += slurm.compare(each, ledger, rules, gpus)
 
@@ -57,12 +66,14 @@ def _look() -> NodeReport:
         return lease.name if lease else f"cgroup id {cgroup_id}"
 
     granted = {gpu: sorted(set(map(name, rules.grantees(gpu) if rules else ()))) for gpu in gpus}
-    return NodeReport(granted, books, findings)
+    return NodeReport(granted, books, findings, list(hardware.notes(survey, gpus, ledger)))
 
 
 def _compare(ledger: Ledger, rules: Rules, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     for gpu in gpus:
-        leased = {c.id: lease for lease in ledger.live() if lease.holds(gpu) for c in lease.cgroups}
+        own = {file.device for file in gpu.files if file.path == gpu.device}
+        opening = (lease for lease in ledger.live() if own & lease.devices)
+        leased = {cgroup.id: lease for lease in opening for cgroup in lease.cgroups}
         for cgroup_id in sorted(rules.grantees(gpu) - leased.keys()):
             message = f"the kernel grants {gpu} to cgroup id {cgroup_id}, which has no lease on it"
             yield Finding("grant-without-lease", message)

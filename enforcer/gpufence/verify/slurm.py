@@ -101,7 +101,7 @@ def _against_the_kernel(
             continue
         own = {gpu for at, gpu in enumerate(books.gpus) if at in use.positions}
         given = [gpu for gpu in gpus if gpu in own]
-        granted = [gpu for gpu in gpus if cgroup_id in rules.grantees(gpu)]
+        granted = list(rules.granted_to(cgroup_id, gpus))
         if given != granted:
             theirs, ours = (", ".join(map(str, each)) or "no GPU" for each in (given, granted))
             message = f"Slurm gives {_named(job)} {theirs}, and the kernel grants it {ours}"

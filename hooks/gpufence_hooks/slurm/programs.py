@@ -131,7 +131,9 @@ class _Hook:
 
 
 def _has_gpus_to_fence() -> bool:
-    """A node with other makers' GPUs needs no daemon. The device files may precede the driver."""
+    """Only the daemon knows which of AMD's it fences. NVIDIA's files may precede its driver."""
+    if (link.RUN / "ledger.json").exists() and Path("/sys/class/kfd/kfd").exists():
+        return True
     return any(Path("/proc/driver/nvidia/gpus").glob("*")) or any(Path("/dev").glob("nvidia[0-9]*"))
 
 

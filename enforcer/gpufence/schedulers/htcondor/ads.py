@@ -84,7 +84,7 @@ def _assigned(
     return Assignment(
         str(ad.get("jobid") or slot),
         gpulist.in_pci_order(chosen.values(), gpus),
-        tuple(gpu.address for gpu_id, gpu in chosen.items() if gpu_id in repeated),
+        tuple(gpu.key for gpu_id, gpu in chosen.items() if gpu_id in repeated),
     )
 
 
@@ -105,14 +105,15 @@ def _repeated_ids(ad: Ad, slots: Sequence[Ad]) -> set[str]:
 
 def _resolve(gpu_id: str, ad: Ad, gpus: Sequence[Gpu]) -> Gpu:
     """CUDAn counts in CUDA's order, which need not be PCI order: the ad's UUID comes first."""
-    if gpulist.is_mig(gpu_id):
-        return gpulist.resolve(gpu_id, gpus)
     uuid = _property(ad, gpu_id, "deviceuuid")
+    if gpulist.is_mig(gpu_id):
+        return gpulist.resolve(uuid if uuid and gpulist.is_mig(uuid) else gpu_id, gpus)
     address = _property(ad, gpu_id, "devicepcibusid")
     if address and not gpulist.is_mig(uuid or ""):
         there = gpulist.matches(address, gpus)
-        # Some drivers keep the UUID out of procfs. A GPU with another UUID is another GPU.
-        if there and (uuid is None or there[0].uuid is None):
+        # Some drivers keep the UUID out of procfs. A GPU with another UUID is another GPU, but
+        # for AMD's, whose UUID HTCondor makes up.
+        if there and (uuid is None or there[0].uuid is None or there[0].amd):
             return gpulist.resolve(address, gpus)
     return gpulist.resolve(uuid or gpu_id, gpus)
 

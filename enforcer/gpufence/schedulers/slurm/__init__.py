@@ -9,7 +9,6 @@ from pathlib import Path
 from gpufence_hooks.slurm import slurmd as slurmds
 from gpufence_hooks.slurm.slurmd import Slurmd
 
-from ... import gpulist
 from ...errors import RefusedError, SchedulerError, UnusableGpuError
 from ...model import Cgroup, Gpu, Identity, Lease, ProcessId
 from ...node import processes
@@ -67,10 +66,11 @@ class Slurm:
     async def gpus_at(
         self, node: str, positions: Iterable[int], gpus: Sequence[Gpu]
     ) -> dict[int, Gpu]:
-        """Raises SchedulerError or RefusedError rather than guess."""
+        """In the node's order. Raises SchedulerError or RefusedError rather than guess."""
         devices = (await self.setup(node)).devices
         found = ((each, gres.resolve(each, devices, gpus)) for each in positions)
-        return {position: gpu for position, gpu in found if gpu}
+        own = [(position, gpu) for position, gpu in found if gpu]
+        return dict(sorted(own, key=lambda each: gpus.index(each[1])))
 
     async def shares(self, node: str, job_id: str) -> bool:
         """Prolog's environment does not mark a job that has shards or MPS."""
@@ -151,6 +151,6 @@ class Slurm:
             found = await self.gpus_at(node, use.positions if use else (), gpus)
         except UnusableGpuError:
             return None
-        own = gpulist.in_pci_order(found.values(), gpus)
-        shared = tuple(gpu.address for gpu in own if job.shares)
+        own = tuple(found.values())
+        shared = tuple(gpu.key for gpu in own if job.shares)
         return Assignment(job.id, own, shared, job.uid, job.user) if use else None

@@ -6,8 +6,8 @@ import stat
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...errors import SchedulerError, UnusableGpuError
-from ...model import Gpu
+from ...errors import NeedsNvmlError, SchedulerError, UnusableGpuError
+from ...gpu import Device, Gpu
 from ...node import inventory
 from . import hostlist
 
@@ -40,26 +40,37 @@ def parse(output: str) -> DeviceList:
 
 
 def resolve(position: int, devices: DeviceList, gpus: Sequence[Gpu]) -> Gpu | None:
-    """None for another maker's GPU, which the guard leaves alone."""
+    """None for a GPU that the guard leaves alone."""
     if position >= len(devices.files):
         raise UnusableGpuError(
             f"Slurm names GPU {position}, and slurmd -G lists {len(devices.files)} with a file"
         )
     files = devices.files[position]
     name = f"Slurm's GPU {position} ({', '.join(files)})"
-    if any("nvidia-cap" in file for file in files):
-        raise UnusableGpuError(f"{name} is a MIG instance, and gpufence leases whole GPUs only")
-    major = inventory.gpu_major()
     numbers = {_device_numbers(file, name) for file in files}
-    minors = [each for kind, each in numbers if kind == major and each <= inventory.LAST_GPU_MINOR]
-    if not minors:
+    found = [gpu for gpu in gpus if not gpu.mig and (gpu.major, gpu.minor) in numbers]
+    if not found and not inventory.names_a_gpu(numbers):
         return None
-    found = [gpu for gpu in gpus if gpu.minor in minors]
-    if len(minors) > 1 or not found:
-        raise UnusableGpuError(f"{name} is not one GPU of /proc/driver/nvidia/gpus")
-    if found[0].problem:
-        raise UnusableGpuError(f"cannot lease {name}, which is {found[0]}: {found[0].problem}")
-    return found[0]
+    if len(found) != 1:
+        kind = NeedsNvmlError if any(gpu.minor is None for gpu in gpus) else UnusableGpuError
+        raise kind(f"{name} is not one GPU of /proc/driver/nvidia/gpus")
+    [gpu] = found
+    if capabilities := {_device_numbers(file, name) for file in files if "nvidia-cap" in file}:
+        gpu = _instance(gpu, capabilities, gpus, name)
+    if gpu.problem:
+        raise UnusableGpuError(f"cannot lease {name}, which is {gpu}: {gpu.problem}")
+    return gpu
+
+
+def _instance(parent: Gpu, capabilities: set[Device], gpus: Sequence[Gpu], name: str) -> Gpu:
+    for gpu in gpus:
+        if gpu.mig and gpu.marks == capabilities and gpu.overlaps(parent):
+            return gpu
+    # Some releases of Slurm looked capabilities up by the GPU's index.
+    raise NeedsNvmlError(
+        f"{name} has the capabilities of no MIG instance of {parent}: they go by its minor, "
+        "and slurmd must be restarted after a change to MIG"
+    )
 
 
 def leasable(devices: DeviceList, gpus: Sequence[Gpu]) -> list[Gpu | None]:
@@ -74,7 +85,7 @@ def leasable(devices: DeviceList, gpus: Sequence[Gpu]) -> list[Gpu | None]:
     return [at(position) for position in range(len(devices.files))]
 
 
-def _device_numbers(file: str, name: str) -> tuple[int, int]:
+def _device_numbers(file: str, name: str) -> Device:
     try:
         status = os.stat(file)
     except OSError as error:

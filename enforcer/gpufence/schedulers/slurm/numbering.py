@@ -11,14 +11,16 @@ from .setup import Setup
 
 
 def write(lease: Lease, by_position: Mapping[int, Gpu], setup: Setup, style: str) -> None:
-    visible = gpulist.visible_devices(lease.gpus, style)
-    names = dict(zip(lease.gpus if lease.enforced else (), visible.split(","), strict=False))
-    if not setup.constrains_devices:
-        words = ["host", *(f"{at}={names[gpu]}" for at, gpu in by_position.items() if gpu in names)]
-    elif visible.startswith("GPU-"):
-        words = ["step", *(f"{gpu.device}={name}" for gpu, name in names.items())]
-    else:
-        words = ["step"]  # Slurm's own numbers are right
+    # Slurm has one list for all makers' variables, so a job that has both gets NVIDIA's right.
+    gpus = [gpu for gpu in lease.gpus if not gpu.amd] or list(lease.gpus)
+    visible = gpulist.visible_devices(gpus, style)
+    names = dict(zip((gpu.key for gpu in gpus), visible.split(","), strict=False))
+    is_right = setup.constrains_devices and not visible.startswith("GPU-")
+    words = ["step" if setup.constrains_devices else "host"]
+    words.append(gpulist.ROCM if any(gpu.amd for gpu in gpus) else gpulist.CUDA)
+    for position, gpu in by_position.items() if lease.enforced and not is_right else ():
+        if gpu.key in names:
+            words.append(f"{gpu.device if setup.constrains_devices else position}={names[gpu.key]}")
     NUMBERINGS.mkdir(exist_ok=True)
     NUMBERINGS.chmod(0o755)
     store.replace_file(_file_of(lease), " ".join(words) + "\n", 0o644)

@@ -1,0 +1,158 @@
+"""A GPU, or the part of one that a job can lease: a MIG instance, or an AMD partition."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+_PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([0-9a-f]{2})\.([0-7])", re.I)
+
+Device = tuple[int, int]  # major and minor
+
+
+def pci_address(text: str) -> tuple[int, ...] | None:
+    """Domain, bus, device and function. Tools disagree on width and case, so compare these."""
+    match = _PCI_ADDRESS.fullmatch(text)
+    return tuple(int(part or "0", 16) for part in match.groups()) if match else None
+
+
+class DeviceFile(NamedTuple):
+    path: str
+    major: int
+    minor: int
+
+    @property
+    def device(self) -> Device:
+        return self.major, self.minor
+
+    @property
+    def is_display(self) -> bool:
+        return self.path.startswith("/dev/dri/card")
+
+
+class Mig(NamedTuple):
+    parent_uuid: str | None
+    gi: int
+    ci: int
+
+
+class Amd(NamedTuple):
+    partition: int
+    ordinal: int  # ROCm's, outside any fence
+    unfenced_before: int  # the adapters that ROCm counts ahead of it inside every fence
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A MIG instance has its parent's address, index and minor."""
+
+    address: str  # on the PCI bus
+    index: int | None  # nvidia-smi's, which is PCI order; AMD's GPUs follow
+    uuid: str | None
+    major: int
+    minor: int | None  # of /dev/nvidiaN, or of an AMD GPU's render node
+    problem: str | None = None  # why it cannot be leased
+    drm: tuple[DeviceFile, ...] = ()
+    # An instance's own two, or those of all of a GPU's instances. None if nothing has told.
+    capabilities: tuple[DeviceFile, ...] | None = None
+    mig: Mig | None = None
+    amd: Amd | None = None
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Gpu":
+        tuples: dict[str, Any] = {
+            name: tuple(DeviceFile(*each) for each in record[name])
+            for name in ("drm", "capabilities")
+            if record.get(name) is not None
+        }
+        for name, kind in (("mig", Mig), ("amd", Amd)):
+            tuples[name] = record.get(name) and kind(*record[name])
+        return cls(**(record | tuples))
+
+    @property
+    def id(self) -> str:
+        if self.mig and not self.uuid:
+            return f"MIG-{self.mig.parent_uuid or self.address}/{self.mig.gi}/{self.mig.ci}"
+        return self.uuid or self.key
+
+    @property
+    def short_id(self) -> str:
+        return self.uuid[: len("GPU-12345678")] if self.uuid else self.key
+
+    @property
+    def key(self) -> str:
+        """Its place on the node, which needs no UUID."""
+        if self.mig:
+            return f"{self.address}/{self.mig.gi}/{self.mig.ci}"
+        return f"{self.address}/{self.amd.partition}" if self.amd and self.amd[0] else self.address
+
+    @property
+    def files(self) -> list[DeviceFile]:
+        """What a lease on it opens."""
+        if self.minor is None:
+            return []
+        own = [] if self.amd else [DeviceFile(f"/dev/nvidia{self.minor}", self.major, self.minor)]
+        return [*own, *self.drm, *(self.capabilities or ())]
+
+    @property
+    def device(self) -> str | None:
+        """The file that tells it from all others."""
+        if self.mig and self.capabilities:
+            return self.capabilities[-1].path
+        return next((each.path for each in self.files if each.minor == self.minor), None)
+
+    @property
+    def devices(self) -> set[Device]:
+        return {each.device for each in self.files}
+
+    @property
+    def marks(self) -> set[Device]:
+        """Whoever has one of these open holds it. Instances all open their parent."""
+        if self.mig:
+            return {each.device for each in self.capabilities or ()}
+        others = self.capabilities or ()
+        return {each.device for each in self.files if not each.is_display and each not in others}
+
+    def is_same(self, other: "Gpu") -> bool:
+        if not (self.mig and other.mig):
+            return not (self.mig or other.mig) and self._is_on_card_of(other)
+        if self.uuid and other.uuid:
+            return self.uuid == other.uuid
+        is_lost = not (self.capabilities and other.capabilities) and self != other
+        return not is_lost and self._is_on_card_of(other) and self.mig[1:] == other.mig[1:]
+
+    def overlaps(self, other: "Gpu") -> bool:
+        if self.mig and other.mig:
+            return self.is_same(other) or (self.device == other.device and bool(self.marks))
+        return self._is_on_card_of(other) or not self.devices.isdisjoint(other.devices)
+
+    def followed(self, present: Sequence["Gpu"]) -> "Gpu":
+        """As it is now: its numbers can change, and pass to another GPU."""
+        if found := next(filter(self.is_same, present), None):
+            if found.minor is None and not any(self.devices & each.devices for each in present):
+                return self  # it could not be read, which takes no GPU from a running job
+            return replace(found, uuid=found.uuid or self.uuid)
+        parent = next(
+            (each for each in present if not each.mig and self._is_on_card_of(each)), None
+        )
+        if (
+            self.mig
+            and parent
+            and parent.capabilities is None
+            and parent.minor in (None, self.minor)
+        ):
+            return self
+        return replace(self, minor=None, drm=(), capabilities=(), problem="it has left the node")
+
+    def _is_on_card_of(self, other: "Gpu") -> bool:
+        """Some drivers give no UUID, and a card can be swapped for another."""
+        uuids = [gpu.mig.parent_uuid if gpu.mig else gpu.uuid for gpu in (self, other)]
+        if all(uuids):
+            return uuids[0] == uuids[1]
+        return self.key == other.key if self.amd or other.amd else self.address == other.address
+
+    def __str__(self) -> str:
+        if self.index is None:
+            return f"GPU {self.short_id}"
+        instance = f" instance {self.mig.gi}/{self.mig.ci}" if self.mig else ""
+        return f"GPU {self.index}{instance} ({self.short_id})"

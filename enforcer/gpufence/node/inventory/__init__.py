@@ -1,0 +1,72 @@
+"""The node's GPUs, from procfs and sysfs. They are read afresh: the hardware can change."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ...gpu import Device, Gpu
+from ..nvml import Survey
+from . import amd, drm, mig, nvidia
+
+_ROOT = Path("/")
+
+AmdChoice = Collection[str] | str  # as amd_gpus in the configuration
+
+
+class DeviceRange(NamedTuple):
+    major: int
+    first_minor: int
+    last_minor: int
+
+    def includes(self, major: int, minor: int) -> bool:
+        return major == self.major and self.first_minor <= minor <= self.last_minor
+
+
+def read_gpus(
+    amd_gpus: AmdChoice = "headless", survey: Survey | None = None, root: Path = _ROOT
+) -> list[Gpu]:
+    """NVIDIA's in PCI order, each before its instances, and then AMD's.
+
+    It can block for as long as the driver is stuck.
+    """
+    adapters = drm.read_adapters(root)
+    whole = nvidia.read_gpus(root, adapters, survey or Survey())
+    found = [each for gpu in whole for each in mig.with_instances(gpu, survey or Survey(), root)]
+    first = sum(gpu.index is not None for gpu in whole)
+    others = amd.read_gpus(root, adapters, amd_gpus)
+    return found + [replace(gpu, index=index) for index, gpu in enumerate(others, first)]
+
+
+def fenced_ranges(amd_gpus: AmdChoice = "headless", root: Path = _ROOT) -> tuple[DeviceRange, ...]:
+    """It reads no file that a stuck driver would hold up."""
+    adapters = drm.read_adapters(root)
+    addresses = [folder.name for folder in nvidia.folders(root)]
+    files = [file for address in addresses for file in drm.files_at(address, adapters)]
+    files += (file for gpu in amd.read_gpus(root, adapters, amd_gpus) for file in gpu.drm)
+    ranges = [DeviceRange(nvidia.gpu_major(root), 0, nvidia.LAST_GPU_MINOR)]
+    if (major := mig.capability_major(root)) is not None:
+        ranges.append(DeviceRange(major, *mig.capability_span(root)))
+    for major, minor in sorted({file.device for file in files}):
+        if ranges[-1].includes(major, minor - 1):
+            ranges[-1] = ranges[-1]._replace(last_minor=max(minor, ranges[-1].last_minor))
+        else:
+            ranges.append(DeviceRange(major, minor, minor))
+    return tuple(ranges)
+
+
+def names_a_gpu(devices: Collection[Device], root: Path = _ROOT) -> bool:
+    """Whether one has the numbers of an NVIDIA GPU, present or not."""
+    span = DeviceRange(nvidia.gpu_major(root), 0, nvidia.LAST_GPU_MINOR)
+    return any(span.includes(*device) for device in devices)
+
+
+def fingerprint(root: Path = _ROOT) -> object:
+    """It changes with the hardware, and wakes no GPU. A MIG change raises no uevent."""
+    return (
+        nvidia.identities(root),
+        nvidia.character_majors(root),
+        mig.listing(root),
+        drm.read_adapters(root),
+        amd.generation(root),
+    )

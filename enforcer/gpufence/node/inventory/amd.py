@@ -1,0 +1,68 @@
+"""AMD's GPUs and partitions, from the KFD topology. Each is fenced by its render node.
+
+/dev/kfd is shared, and the driver asks the device cgroup about the render node for it.
+"""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from ...gpu import Amd, Gpu, pci_address
+from .drm import Adapter
+
+_TOPOLOGY = "sys/class/kfd/kfd/topology"
+_VENDOR = 0x1002
+
+
+def generation(root: Path) -> str | None:
+    with contextlib.suppress(OSError):
+        return (root / _TOPOLOGY / "generation_id").read_text()
+    return None
+
+
+def read_gpus(root: Path, adapters: list[Adapter], choice: Collection[str] | str) -> list[Gpu]:
+    """Those to fence, in ROCm's order."""
+    gpus: list[Gpu] = []
+    partitions: Counter[str] = Counter()
+    for ordinal, node in enumerate(_gpu_nodes(root)):
+        render = f"/dev/dri/renderD{node['drm_render_minor']}"
+        own = next((a for a in adapters if any(file.path == render for file in a.files)), None)
+        address = _address(node, own)
+        partitions[address] += 1
+        card = next((a for a in adapters if pci_address(a.name) == pci_address(address)), own)
+        if isinstance(choice, str):
+            is_apu = node.get("cpu_cores_count", 0) > 0
+            is_chosen = not is_apu and card is not None and not card.has_connectors
+        else:
+            is_chosen = pci_address(address) in map(pci_address, choice)
+        if own and is_chosen:
+            [file] = (each for each in own.files if each.path == render)
+            uuid = f"GPU-{node['unique_id']:016x}" if node.get("unique_id") else None
+            place = Amd(partitions[address] - 1, ordinal, ordinal - len(gpus))
+            gpus.append(Gpu(address, None, uuid, *file.device, None, own.files, (), amd=place))
+    # The partitions of a card can all have its UUID.
+    uuids = Counter(gpu.uuid for gpu in gpus)
+    return [gpu if uuids[gpu.uuid] == 1 else replace(gpu, uuid=None) for gpu in gpus]
+
+
+def _gpu_nodes(root: Path) -> list[dict[str, int]]:
+    folders = (each for each in (root / _TOPOLOGY).glob("nodes/*") if each.name.isdecimal())
+    nodes = []
+    for folder in sorted(folders, key=lambda each: int(each.name)):
+        with contextlib.suppress(OSError):
+            text = (folder / "properties").read_text(errors="replace")
+            nodes.append(
+                {key: int(value) for key, value in re.findall(r"^(\w+) (\d+)$", text, re.M)}
+            )
+    return [n for n in nodes if n.get("vendor_id") == _VENDOR and n.get("drm_render_minor")]
+
+
+def _address(node: dict[str, int], adapter: Adapter | None) -> str:
+    if adapter and pci_address(adapter.name):
+        return adapter.name
+    # A partition is a platform device, and has its number where the PCI function would be.
+    location = node.get("location_id", 0)
+    return f"{node.get('domain', 0):04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}.0"

@@ -1,0 +1,40 @@
+"""Each adapter's /dev/dri nodes. Their numbers follow the order of probing, and no GPU's minor."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ...gpu import DeviceFile, pci_address
+
+_NODE = re.compile(r"(card|renderD)\d+")
+
+
+class Adapter(NamedTuple):
+    name: str  # its PCI address, but for a platform device
+    files: tuple[DeviceFile, ...]
+    has_connectors: bool
+
+
+def read_adapters(root: Path) -> list[Adapter]:
+    directory = root / "sys/class/drm"
+    names = sorted(each.name for each in directory.glob("*"))
+    owners: dict[str, list[DeviceFile]] = {}
+    for name in filter(_NODE.fullmatch, names):
+        with contextlib.suppress(OSError, ValueError):  # it has just gone
+            owner = Path(os.readlink(directory / name / "device")).name
+            major, minor = map(int, (directory / name / "dev").read_text().split(":"))
+            owners.setdefault(owner, []).append(DeviceFile(f"/dev/dri/{name}", major, minor))
+    # Such as card0-DP-1. A writeback connector drives no screen.
+    screens = (name for name in names if "-" in name and "Writeback" not in name)
+    with_screens = {f"/dev/dri/{name.partition('-')[0]}" for name in screens}
+    return [
+        Adapter(owner, tuple(files), any(file.path in with_screens for file in files))
+        for owner, files in owners.items()
+    ]
+
+
+def files_at(address: str, adapters: list[Adapter]) -> tuple[DeviceFile, ...]:
+    found = (each.files for each in adapters if pci_address(each.name) == pci_address(address))
+    return next(found, ())

@@ -1,0 +1,87 @@
+"""The short-lived child that loads NVML. It prints a line of JSON for each GPU, as it goes."""
+
+import contextlib
+import json
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+import pynvml
+
+from . import linux
+
+_NO_INSTANCE = 0xFFFFFFFF
+
+
+def main() -> None:
+    linux.set_parent_death_signal(signal.SIGKILL)
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        _say(failure=f"NVML does not start: {error}")
+        return
+    # By index: beside a lost GPU, a lookup by UUID can fail for healthy ones.
+    for index in range(count):
+        try:
+            _say(card=_card(pynvml.nvmlDeviceGetHandleByIndex(index)))
+        except pynvml.NVMLError as error:
+            _say(failure=f"NVML gives error {error.value} for its GPU {index}: {error}")
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlShutdown()
+
+
+def _card(handle: Any) -> dict[str, object]:
+    card: dict[str, object] = {
+        "address": _text(pynvml.nvmlDeviceGetPciInfo(handle).busId),
+        "uuid": _text(pynvml.nvmlDeviceGetUUID(handle)),
+        "minor": pynvml.nvmlDeviceGetMinorNumber(handle),
+        "processes": sorted(set(_processes(handle)), key=str),
+        "instances": None,
+        "used_bytes": None,
+    }
+    with contextlib.suppress(pynvml.NVMLError):
+        card["instances"] = list(_instances(handle))
+    with contextlib.suppress(pynvml.NVMLError):
+        # The first version of this call counts the driver's own reserve as used.
+        card["used_bytes"] = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).used
+    return card
+
+
+def _instances(handle: Any) -> Iterator[tuple[int, int, str]]:
+    try:
+        if pynvml.nvmlDeviceGetMigMode(handle)[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+            return
+    except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound):
+        return
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        with contextlib.suppress(pynvml.NVMLError_NotFound):
+            instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
+            yield (
+                pynvml.nvmlDeviceGetGpuInstanceId(instance),
+                pynvml.nvmlDeviceGetComputeInstanceId(instance),
+                _text(pynvml.nvmlDeviceGetUUID(instance)),
+            )
+
+
+def _processes(handle: Any) -> Iterator[tuple[int | None, ...]]:
+    for kind in ("Compute", "Graphics", "MPSCompute"):
+        for version in ("v3", "v2"):  # drivers before 510 have only the second
+            listing = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_{version}", None)
+            with contextlib.suppress(pynvml.NVMLError):
+                for process in listing(handle) if listing else ():
+                    ids = (process.gpuInstanceId, process.computeInstanceId)
+                    yield process.pid, *(None if each == _NO_INSTANCE else each for each in ids)
+                break
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _say(**message: object) -> None:
+    print(json.dumps(message), flush=True)
+
+
+if __name__ == "__main__":
+    main()
