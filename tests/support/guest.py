@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import gpufence
@@ -146,5 +147,6 @@ def _write_payload(path):
         packages = [Path(each.__path__[0]) for each in (gpufence, gpufence_bpf, gpufence_hooks)]
         for package in (*packages, TESTS / "support"):
             archive.add(package, f"{_PACKAGES}/{package.name}", filter=for_everyone)
+        archive.add(find_spec("pynvml").origin, f"{_PACKAGES}/pynvml.py", filter=for_everyone)
         for program in BIN.glob("gpufence*"):
             archive.add(program, filter=for_everyone)

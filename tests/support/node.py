@@ -86,18 +86,24 @@ class Process:
 
 
 class Node:
-    """It starts with no daemon and no guard."""
+    """It starts with no daemon and no guard. `gpus` is a number, or such as "mig" or "mig:2"."""
 
     until = staticmethod(until)
 
     def __init__(self, gpus=4, private=("--net", "--uts", "--ipc")):
         serve = [sys.executable, "-c", "from support.agent import serve; serve()"]
-        simulate = [GPUFENCE, "sim", "--no-daemon", "--gpus", str(gpus), "--", *serve]
+        kind, _, count = gpus.partition(":") if isinstance(gpus, str) else ("plain", "", gpus)
+        hardware = ["--node", kind, *(["--gpus", str(count)] if count != "" else [])]
+        simulate = [GPUFENCE, "sim", "--no-daemon", *hardware, "--", *serve]
         self._agent = subprocess.Popen(
             ["unshare", *private, *simulate],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={"PATH": f"{BIN}:/usr/sbin:/usr/bin:/sbin:/bin", "PYTHONPATH": str(TESTS)},
+            env={
+                "PATH": f"{BIN}:/usr/sbin:/usr/bin:/sbin:/bin",
+                "PYTHONPATH": str(TESTS),
+                "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "") if kind == "host" else "",
+            },
         )
         self.daemon = None
         self.call(_furnish)

@@ -42,6 +42,7 @@ def test_however_it_was_saved(read, encoding, newline):
     [
         ("exempt_user = []", "unknown key 'exempt_user'; did you mean 'exempt_users'?"),
         ("[handover]\nkil_seconds = 1", "'handover.kil_seconds'; did you mean"),
+        ('amd_gpus = ["card0"]', 'amd_gpus must be "headless", or a list of PCI addresses'),
         ("[hand_over]", "did you mean 'handover'?"),
         ("kill_seconds = 1", "it belongs under [handover]"),
         ('[handover]\nmode = "audit"', "it belongs above [handover]"),

@@ -20,7 +20,7 @@ def test_the_wire_format():
 
 def test_the_wrapper_gets_plain_words():
     request = protocol.FenceHtcondorJob()
-    reply = {"visible_devices": "0,1", "not_fenced_because": None}
+    reply = {"variables": {"CUDA_VISIBLE_DEVICES": "0,1"}, "not_fenced_because": None}
     assert protocol.encode_reply(request, reply) == b"fenced 0,1\n"
     assert protocol.encode_reply(request, {**reply, "not_fenced_because": "audit"}) == b"pass\n"
     assert protocol.encode_refusal(request, "why") == b"refused why\n"

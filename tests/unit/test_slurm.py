@@ -78,8 +78,6 @@ def test_positions_follow_slurmds_list_and_not_its_index():
     devices = gres.parse(output)
     assert [files[0] for files in devices.files] == [f"/dev/nvidia{minor}" for minor in "7201"]
     assert not devices.can_share and gres.parse(record("mps", 100, "/dev/nvidia0")).can_share
-    with pytest.raises(UnusableGpuError, match="MIG instance"):
-        gres.resolve(2, devices, [])
     with pytest.raises(UnusableGpuError, match="names GPU 4, and slurmd -G lists 4"):
         gres.resolve(4, devices, [])
     with pytest.raises(SchedulerError, match="counts 3 GPUs"):
@@ -88,9 +86,10 @@ def test_positions_follow_slurmds_list_and_not_its_index():
 
 def test_a_file_is_known_by_its_device_numbers(tmp_path, monkeypatch):
     null = os.stat("/dev/null").st_rdev
-    monkeypatch.setattr(inventory, "gpu_major", lambda: os.major(null))
+    monkeypatch.setattr(inventory.nvidia, "gpu_major", lambda _: os.major(null))
     gpu = Gpu("0000:40:00.0", 0, None, os.major(null), os.minor(null))
     (tmp_path / "nvidia7").symlink_to("/dev/null")
+    (tmp_path / "nvidia-cap3").symlink_to("/dev/tty")
 
     def resolve(*files):
         return gres.resolve(0, gres.DeviceList([list(map(str, files))], False), [gpu])
@@ -99,7 +98,7 @@ def test_a_file_is_known_by_its_device_numbers(tmp_path, monkeypatch):
     assert resolve("/dev/tty") is None
     for files, why in (
         (["/dev/zero"], "not one GPU"),
-        (["/dev/null", "/dev/zero"], "not one GPU"),
+        (["/dev/null", tmp_path / "nvidia-cap3"], "capabilities of no MIG instance of GPU 0"),
         ([tmp_path], "not a character device"),
         ([tmp_path / "gone"], "cannot find"),
     ):

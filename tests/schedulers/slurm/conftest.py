@@ -1,7 +1,6 @@
 import pytest
 
 from support.cluster import VERSIONS, Cluster
-from support.node import ALL
 
 
 def pytest_collection_modifyitems(items):
@@ -15,7 +14,9 @@ def booted(request):
     """A module's HOSTS gives each node's number of GPUs."""
     with Cluster(request.param, **getattr(request.module, "HOSTS", {"n1": 4})) as cluster:
         for host in cluster.hosts:
-            assert host.opens() == ALL if host.gpus else not host.exists("/dev/nvidia0")
+            files = host.sh("ls /dev/nvidia[0-9] /dev/dri/render* 2>/dev/null || :").split()
+            assert bool(files) == bool(host.gpus)
+            assert not files or len(host.opens(*files)) == len(files)
         yield cluster
 
 

@@ -20,7 +20,7 @@ def with_prolog_told(cluster):
 
 def test_case_24_a_gpu_that_slurm_gives_to_two_jobs_stays_with_the_first(cluster, n1):
     told = with_prolog_told(cluster.set_up())
-    holder = cluster.launch().submit("pause 1; srun $report", "--gres=gpu:2").paused()
+    holder = cluster.launch().submit("pause 1; $report", "--gres=gpu:2").paused()
     cluster.write(told, "1,2\n")
     newcomer = cluster.submit("$report", "--gres=gpu:2", user="bob")
     both = (
