@@ -28,6 +28,10 @@ class NeedsNvmlError(UnusableGpuError):
     """A name stands for no GPU that is known, but NVML may know it."""
 
 
+class NvmlFailedError(UnusableGpuError):
+    """A name may stand for a GPU, and NVML could not say."""
+
+
 class JobEndedError(RefusedError):
     """The job is gone, and needs no lease."""
 

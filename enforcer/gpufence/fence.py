@@ -36,13 +36,13 @@ class Rules:
 
     def grantees(self, gpu: Gpu) -> set[int]:
         """Cgroup ids. A GPU's include those of its instances."""
-        own = next((file.device for file in gpu.files if file.path == gpu.device), None)
+        own = gpu.numbers
         return {key[0] for key in self.grants if key[1:] == own}
 
     def granted_to(self, cgroup_id: int, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
         """A lease on an instance opens its parent too, but not all that the parent has."""
         devices = {key[1:] for key in self.grants if key[0] == cgroup_id}
-        found = [gpu for gpu in gpus if cgroup_id in self.grantees(gpu)]
+        found = [gpu for gpu in gpus if gpu.numbers in devices]
         instances = [gpu for gpu in found if gpu.mig]
         whole = [
             gpu

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 _PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([0-9a-f]{2})\.([0-7])", re.I)
 
+_LOST = "it has left the node"
+
 Device = tuple[int, int]  # major and minor
 
 
@@ -77,7 +79,7 @@ class Gpu:
 
     @property
     def short_id(self) -> str:
-        return self.uuid[: len("GPU-12345678")] if self.uuid else self.key
+        return self.uuid[: None if self.amd else len("GPU-12345678")] if self.uuid else self.key
 
     @property
     def key(self) -> str:
@@ -100,6 +102,10 @@ class Gpu:
         if self.mig and self.capabilities:
             return self.capabilities[-1].path
         return next((each.path for each in self.files if each.minor == self.minor), None)
+
+    @property
+    def numbers(self) -> Device | None:
+        return next((each.device for each in self.files if each.path == self.device), None)
 
     @property
     def devices(self) -> set[Device]:
@@ -128,27 +134,29 @@ class Gpu:
 
     def followed(self, present: Sequence["Gpu"]) -> "Gpu":
         """As it is now: its numbers can change, and pass to another GPU."""
-        if found := next(filter(self.is_same, present), None):
-            if found.minor is None and not any(self.devices & each.devices for each in present):
-                return self  # it could not be read, which takes no GPU from a running job
+        found = next(filter(self.is_same, present), None)
+        if found and found.minor is not None:
             return replace(found, uuid=found.uuid or self.uuid)
-        parent = next(
-            (each for each in present if not each.mig and self._is_on_card_of(each)), None
-        )
-        if (
-            self.mig
-            and parent
-            and parent.capabilities is None
-            and parent.minor in (None, self.minor)
-        ):
+        # What cannot be read takes no GPU from a running job.
+        if any(not self.marks.isdisjoint(each.marks) for each in present):
+            return self.lost()
+        if found or any(each.problem and each.drm and each.drm == self.drm for each in present):
             return self
-        return replace(self, minor=None, drm=(), capabilities=(), problem="it has left the node")
+        parents = (each for each in present if not each.mig and self._is_on_card_of(each))
+        unsure = (each for each in parents if each.capabilities is None)
+        is_unsure = any(each.minor in (None, self.minor) for each in unsure)
+        return self if self.mig and is_unsure else self.lost()
+
+    def lost(self) -> "Gpu":
+        return replace(self, minor=None, drm=(), capabilities=(), problem=_LOST)
 
     def _is_on_card_of(self, other: "Gpu") -> bool:
         """Some drivers give no UUID, and a card can be swapped for another."""
-        uuids = [gpu.mig.parent_uuid if gpu.mig else gpu.uuid for gpu in (self, other)]
-        if all(uuids):
-            return uuids[0] == uuids[1]
+        own, its = (gpu.mig.parent_uuid if gpu.mig else gpu.uuid for gpu in (self, other))
+        if own and its:
+            return own == its
+        if (own and self.problem == _LOST) or (its and other.problem == _LOST):
+            return False  # whatever is in its slot now must prove that it is the same
         return self.key == other.key if self.amd or other.amd else self.address == other.address
 
     def __str__(self) -> str:

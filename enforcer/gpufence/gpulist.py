@@ -13,7 +13,7 @@ STALE_BESIDE_ROCM = ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 _INDEX = re.compile(r"(?:cuda)?([0-9]{1,4})")
 _NODE = re.compile(r"(?:/dev/)?nvidia([0-9]{1,4})")
 _RENDER_NODE = re.compile(r"(?:/dev/dri/)?(renderd[0-9]{1,7})")
-_MIG_BY_IDS = re.compile(r"mig-(.+)/([0-9]{1,4})/([0-9]{1,4})")
+_MIG_BY_IDS = re.compile(r"(?:mig-)?([^/]+)/([0-9]{1,4})/([0-9]{1,4})")
 _MIG_PREFIX = re.compile(r"(?:gpu-)?(mig-[0-9a-f][0-9a-f-]*)")
 _UUID_PREFIX = re.compile(r"(?:gpu-)?([0-9a-f][0-9a-f-]*)")
 
@@ -54,7 +54,8 @@ def find(entry: str, gpus: Sequence[Gpu]) -> Gpu:
         lacks_uuid = _UUID_PREFIX.fullmatch(entry.lower()) and not _INDEX.fullmatch(entry)
         lacks_uuid = lacks_uuid and any(not gpu.uuid and not gpu.amd for gpu in whole)
         kind = NeedsNvmlError if lacks_uuid else UnusableGpuError
-        raise kind(f"unknown GPU {entry!r}: this node has {known}")
+        hint = "; amd_gpus says which of AMD's count" if any(gpu.amd for gpu in gpus) else ""
+        raise kind(f"unknown GPU {entry!r}: this node has {known}{hint}")
     if len(found) > 1:
         raise UnusableGpuError(
             f"ambiguous GPU {entry!r}: it matches {' and '.join(map(str, found))}"
@@ -63,7 +64,7 @@ def find(entry: str, gpus: Sequence[Gpu]) -> Gpu:
 
 
 def is_mig(entry: str) -> bool:
-    return entry.lower().startswith(("mig-", "gpu-mig-"))
+    return entry.lower().startswith(("mig-", "gpu-mig-")) or bool(_MIG_BY_IDS.fullmatch(entry))
 
 
 def matches(entry: str, gpus: Sequence[Gpu]) -> list[Gpu]:
@@ -80,6 +81,8 @@ def matches(entry: str, gpus: Sequence[Gpu]) -> list[Gpu]:
         return [gpu for gpu in gpus if gpu.index == int(match[1])]
     if match := _NODE.fullmatch(entry):
         return [gpu for gpu in gpus if gpu.minor == int(match[1]) and not gpu.amd]
+    if "/" in entry:
+        return [gpu for gpu in gpus if gpu.key.lower() == entry]
     if address := pci_address(entry):
         return [gpu for gpu in gpus if pci_address(gpu.address) == address]
     if match := _UUID_PREFIX.fullmatch(entry):

@@ -27,6 +27,7 @@ def test_accelerators_and_partitions_are_fenced_and_the_apu_is_not(node):
     assert open_files(node, RENDER, cgroup=a) == {APU, "renderD129", "renderD130"}
     assert open_files(node, RENDER, cgroup=b) == {APU, "renderD133"}
     node.grant("c", "3")
+    assert "job b" in one_line(node.gpufence("run", "--gpus", "0000:43:00.0/1", "true"), 125)
     assert "ambiguous" in one_line(node.gpufence("run", "--gpus", "43:00.0", "true"), 125)
     assert {gpu["vendor"] for gpu in node.status()["gpus"]} == {"amd"}
 
@@ -49,6 +50,19 @@ def test_the_admin_can_name_the_gpus_to_fence(bare):
     bare.start_daemon()
     assert open_files(bare, RENDER) == {f"renderD{number}" for number in range(130, 134)}
     assert bare.output(GPUFENCE, "run", "--gpus", "0,1", *SHOW) == "0,1 0,1 unset\n"
+
+
+@pytest.mark.parametrize("hidden", ["2", "[2-6]"])
+def test_a_topology_that_cannot_be_read_unfences_and_renumbers_nothing(node, hidden):
+    a, b = node.grant("a", "0"), node.grant("b", "4")
+    node.stop_daemon()
+    node.sh(f"rm /sys/class/kfd/kfd/topology/nodes/{hidden}/properties")
+    node.start_daemon()
+    first, second, *_ = node.status()["gpus"]
+    assert "cannot be read" in first["problem"] and second["pci_address"] == "0000:41:00.0"
+    assert open_files(node, RENDER) == {APU}
+    assert open_files(node, RENDER, cgroup=a) == {APU, "renderD129"}
+    assert open_files(node, RENDER, cgroup=b) == {APU, "renderD133"}
 
 
 def test_a_holder_with_no_lease_quarantines_its_partition_alone(bare):

@@ -252,7 +252,7 @@ def test_a_node_without_gpus_runs_jobs():
         node.start_daemon()
         assert node.status()["gpus"] == []
         assert node.gpufence("run", "--gpus", "none", "echo", "ran").stdout == "ran\n"
-        assert "no NVIDIA GPU" in one_line(node.gpufence("run", "--gpus", "0", "true"), 125)
+        assert "no GPU to fence" in one_line(node.gpufence("run", "--gpus", "0", "true"), 125)
 
 
 def test_the_reserved_major_is_fenced_before_the_driver_loads(bare):

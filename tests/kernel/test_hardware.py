@@ -151,6 +151,16 @@ def test_another_card_in_the_same_slot_is_another_gpu_also_after_a_restart(node)
         node.stop_daemon()
 
 
+def test_a_lost_gpu_is_not_taken_for_a_card_in_its_slot_that_shows_no_uuid(node):
+    a = node.grant("a", "0")
+    change(node, replace(MACHINE, nvidia=MACHINE.nvidia[1:]))
+    until(lambda: node.opens(cgroup=a) == set(), "the grant to go")
+    change(
+        node, changed(0, uuid=UUIDS[0].replace("a0", "ff"), uuid_in_procfs=False, nvml_error=999)
+    )
+    assert node.opens(cgroup=node.grant("b", "0")) == {2} and node.opens(cgroup=a) == set()
+
+
 def test_a_file_that_cannot_be_read_takes_no_gpu_from_its_job(node):
     a = node.grant("a", "0")
     information = "/proc/driver/nvidia/gpus/0000:40:00.0/information"
@@ -179,7 +189,7 @@ def test_case_18_whole_gpus_start_while_nvml_hangs(bare):
     surveyor = until(lambda: bare.run("pgrep", "-f", "node.surveyor$").stdout.split(), "NVML")[0]
     assert bare.opens(cgroup=bare.grant("a", f"0,{UUIDS[1]}")) == {2, 3}
     bare.output(GPUFENCE, "release", "a")
-    assert bare.is_alive(surveyor)
+    assert asking.running
     assert "NVML gave no answer" in one_line(asking.wait(), 125) and not bare.is_alive(surveyor)
 
 

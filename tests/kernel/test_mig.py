@@ -141,6 +141,31 @@ def test_a_lease_stays_with_its_instance_over_a_reconfiguration(node):
     assert any("job b (root) has lost" in each for each in node.status()["warnings"])
 
 
+def test_a_lease_does_not_follow_its_instance_into_another_lease(node):
+    a = node.grant("a", A)
+    moved = with_instances(Instance(4, 0, A))
+    change(node, replace(moved, nvidia=(replace(moved.nvidia[0], nvml_error=999), SECOND)))
+    b = node.grant("b", "0/4/0")
+    change(node, moved)
+    until(lambda: A in states(node), "NVML to be asked again")
+    assert open_files(node, EVERYTHING, cgroup=a) == set()
+    assert open_files(node, EVERYTHING, cgroup=b) == own_files(node, 4)
+    node.output(GPUFENCE, "release", "b")
+    assert open_files(node, EVERYTHING, cgroup=a) == own_files(node, 4)
+
+
+def test_a_failing_nvml_or_an_unreadable_table_takes_nothing_from_a_job(node):
+    a = node.grant("a", A)
+    own = own_files(node, 0)
+    change(node, replace(MACHINE, nvidia=(replace(FIRST, nvml_error=999), SECOND)))
+    assert "error 999" in one_line(node.gpufence("run", "--gpus", B, "true"), 125)
+    assert states(node)[B] == "free"  # what was known is kept, though no new job rests on it
+    node.grant("other", SECOND.instances[0].uuid)
+    node.sh("rm /proc/driver/nvidia-caps/mig-minors")
+    assert all(gpu["problem"] for gpu in node.status()["gpus"] if gpu["mig"])
+    assert open_files(node, EVERYTHING, cgroup=a) == own
+
+
 def test_a_reconfiguration_is_noticed_with_no_request_and_no_uevent(node):
     a = node.grant("a", A)
     change(node, with_instances(Instance(4, 0, A)), uevent=None)

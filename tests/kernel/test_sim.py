@@ -86,5 +86,5 @@ def test_the_node_has_a_terminal_of_its_own_outside_the_fence(bare):
     """
     leaky = ["sh", "-c", 'exec "$@" 9<&0', "sh", GPUFENCE, "sim", "sh", "-c", script]
     screen, status = bare.call(converse, leaky, [("fds", "it\n"), ("got it", "\x03")])
-    assert "33 111\r\n/dev/pts/256\r\nfds 0 1 2 3\r\n" in screen
+    assert "33 111\r\n/dev/pts/266\r\nfds 0 1 2 3\r\n" in screen
     assert status == 4

@@ -61,7 +61,8 @@ def run(argv, **options):
 
 
 def serve():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background test run hands it down ignored
+    for number in (signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)  # a background test run hands them down ignored
     while True:
         try:
             function, arguments, options = pickle.load(sys.stdin.buffer)

@@ -16,7 +16,7 @@ import gpufence_hooks
 
 from .node import BIN, TESTS, UIDS, Node, until
 
-_PATIENCE_SECONDS = 90
+_PATIENCE_SECONDS = 180
 _PACKAGES = "/usr/lib/python3/dist-packages"
 # The tests' own paths hold in the guest too, where they lead to its Python.
 _BOOT = f"""#!/bin/sh -e

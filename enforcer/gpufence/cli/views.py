@@ -48,7 +48,9 @@ def show_status(status: Reply) -> None:
     gpus = table("GPU", "Device", "UUID", "State", "Leases")
     for gpu in status["gpus"]:
         state = _cell(gpu["state"], _STATE_STYLES[gpu["state"]])
-        names = _cell(", ".join(gpu["leases"]))
+        own = [lease["name"] for lease in status["leases"] if gpu["id"] in lease["gpus"]]
+        is_split = gpu["leases"] and not own and not gpu["mig"]
+        names = _cell("(its instances)" if is_split else ", ".join(gpu["leases"]))
         gpus.add_row(_cell(_number(gpu)), _cell(gpu["device"]), _cell(gpu["uuid"]), state, names)
     screen.print()
     screen.print(gpus if status["gpus"] else "No GPU to fence, or its driver is not loaded.")

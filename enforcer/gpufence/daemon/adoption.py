@@ -18,7 +18,7 @@ from ..node.members import find_daemon, members
 from ..schedulers import Assignment, Job, Scheduler, Standing, Verdict, job_members
 from . import users
 from .events import logging_errors
-from .hardware import hardware, needs_nvml
+from .hardware import hardware
 from .keeper import Keeper
 
 # Jobs wait in their hooks meanwhile, and give up after 5 seconds.
@@ -99,9 +99,10 @@ class Adoption:
 
     async def _ask(self, leases: Sequence[Lease]) -> dict[Identity, Standing]:
         gpus = await hardware.gpus()
-        if any(lease.provisional for lease in leases) and any(map(needs_nvml, gpus)):
-            gpus = await hardware.surveyed_gpus()
-        return await self._scheduler.standings(leases, gpus)
+        unsure = {lease.identity for lease in leases if lease.provisional and hardware.awaits_nvml}
+        found = await self._scheduler.standings(leases, gpus)
+        # Such a job may own an instance whose name only NVML knows. That is no answer yet.
+        return {job: each for job, each in found.items() if each.assignment or job not in unsure}
 
     def _own_leases(self) -> list[Lease]:
         return [lease for lease in self._ledger.live() if lease.origin == self._scheduler.name]

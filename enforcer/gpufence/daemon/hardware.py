@@ -3,19 +3,20 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 from typing import TypeVar
 
-from ..errors import NeedsNvmlError, NodeError, UnusableGpuError
-from ..model import Gpu
+from ..errors import NeedsNvmlError, NodeError, NvmlFailedError, UnusableGpuError
+from ..gpu import Gpu, pci_address
 from ..node import inventory
-from ..node.nvml import Survey, Surveyor
+from ..node.nvml import Card, Survey, Surveyor
 from . import uevents
 from .events import SlowCall, in_background
 
 T = TypeVar("T")
 
 _DRIVER_SECONDS = 20
-_RESURVEY_SECONDS = 300
+_FIRST_RETRY_SECONDS, _RESURVEY_SECONDS = 5, 300
 
 
 class Hardware:
@@ -26,12 +27,15 @@ class Hardware:
         self.survey = Survey()
         self._amd_gpus: inventory.AmdChoice = "headless"
         self._listeners: list[Callable[[], None]] = []
-        self._fingerprint: object = None
+        self._fingerprint = inventory.Fingerprint([], [], None)
         self._read = SlowCall(lambda: inventory.read_gpus(self._amd_gpus, self.survey))
         self._surveyor = Surveyor()
         self._next_survey: asyncio.Task[None] | None = None
         self._one_at_a_time = asyncio.Lock()
         self._resurveys_at = 0.0
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self._latest = Survey()  # without what `survey` keeps from earlier ones
+        self._is_surveyed = False
         self._is_stale = False
         self._refresh: asyncio.Task[None] | None = None
 
@@ -43,7 +47,7 @@ class Hardware:
         self._listeners.append(listener)
 
     def watch(self) -> None:
-        uevents.watch(self._look_again)
+        uevents.watch(self._on_uevent)
 
     async def aclose(self) -> None:
         await self._surveyor.stop()
@@ -51,6 +55,11 @@ class Hardware:
     async def tick(self) -> None:
         if self._has_changed() or self._wants_survey():
             self._look_again()
+
+    @property
+    def awaits_nvml(self) -> bool:
+        """Whether a name that means nothing now may soon mean a GPU."""
+        return not self._is_surveyed and any(map(_needs_nvml, self.last_seen))
 
     async def gpus(self) -> list[Gpu]:
         """Read afresh. It never waits for NVML."""
@@ -73,7 +82,9 @@ class Hardware:
             self._next_survey = asyncio.create_task(self._survey_in_turn())
         await asyncio.shield(self._next_survey)
         await self._read.settled(_DRIVER_SECONDS)  # one under way has the last survey
-        return await self.gpus()
+        found = await self.gpus()
+        self._is_surveyed = True
+        return found
 
     async def choose(
         self, choice: Callable[[list[Gpu]], Awaitable[T]], chosen: Callable[[T], Iterable[Gpu]]
@@ -85,22 +96,40 @@ class Hardware:
                 return outcome
         except NeedsNvmlError:
             pass
+        gpus = await self.surveyed_gpus()
+        latest = self._latest
         try:
-            return await choice(await self.surveyed_gpus())
+            return await choice([self._as_confirmed(gpu, latest) for gpu in gpus])
         except NeedsNvmlError as error:
-            raise UnusableGpuError("; ".join((str(error), *self.survey.failures))) from error
+            kind = NvmlFailedError if latest.failures else UnusableGpuError
+            raise kind("; ".join((*latest.failures, str(error)))) from error
+
+    def _as_confirmed(self, gpu: Gpu, survey: Survey) -> Gpu:
+        is_unconfirmed = gpu.mig and not survey.card(gpu.address, None, gpu.minor)
+        return replace(gpu, uuid=None) if is_unconfirmed else gpu
 
     def _has_changed(self) -> bool:
-        if (fingerprint := inventory.fingerprint()) == self._fingerprint:
+        before, self._fingerprint = self._fingerprint, inventory.Fingerprint.take()
+        if self._fingerprint == before:
             return False
         self.fenced = inventory.fenced_ranges(self._amd_gpus)
-        # Until the next survey nothing is known by NVML's word alone: a card may have been swapped.
-        self._fingerprint, self.survey, self._resurveys_at = fingerprint, Survey(), 0
+        self._forget(lambda card: self._fingerprint.of(card) != before.of(card))
         self._announce()
         return True
 
+    def _forget(self, is_outdated: Callable[[Card], bool]) -> None:
+        kept = tuple(card for card in self.survey.cards if not is_outdated(card))
+        self.survey, self._resurveys_at, self._is_surveyed = Survey(kept), 0, False
+
+    def _on_uevent(self, address: str | None) -> None:
+        """procfs can give a card that is bound again the very inode of the last one."""
+        place = pci_address(address or "")
+        if any(pci_address(card.address) == place for card in self.survey.cards):
+            self._forget(lambda card: pci_address(card.address) == place)
+        self._look_again()
+
     def _wants_survey(self) -> bool:
-        return time.monotonic() >= self._resurveys_at and any(map(needs_nvml, self.last_seen))
+        return time.monotonic() >= self._resurveys_at and any(map(_needs_nvml, self.last_seen))
 
     def _announce(self) -> None:
         for listener in self._listeners:
@@ -127,12 +156,21 @@ class Hardware:
             self._resurveys_at = time.monotonic() + _RESURVEY_SECONDS
             survey = await self._surveyor.survey()
             self._has_changed()
-            changed = ("the hardware changed while NVML was asked",)
-            self.survey = survey if self._fingerprint == began_with else Survey((), changed)
+            cards = tuple(c for c in survey.cards if self._fingerprint.of(c) == began_with.of(c))
+            self._latest = replace(survey, cards=cards)
+            # One failure must not make every UUID unknown, and so take every instance offline.
+            earlier = (c for c in self.survey.cards if not self._latest.card(c.address, None, None))
+            self.survey = replace(survey, cards=(*cards, *earlier))
+            if survey.failures:
+                self._resurveys_at = time.monotonic() + self._retry_seconds
+                self._retry_seconds = min(2 * self._retry_seconds, _RESURVEY_SECONDS)
+            else:
+                self._retry_seconds = _FIRST_RETRY_SECONDS
 
 
-def needs_nvml(gpu: Gpu) -> bool:
-    return bool(gpu.mig) or not (gpu.amd or (gpu.uuid and gpu.minor is not None))
+def _needs_nvml(gpu: Gpu) -> bool:
+    is_complete = gpu.uuid and gpu.minor is not None
+    return bool(gpu.mig) or not (gpu.amd or gpu.index is None or is_complete)
 
 
 hardware = Hardware()  # a process has one node

@@ -9,7 +9,14 @@ from typing import NamedTuple
 
 from .. import store
 from ..config import Config
-from ..errors import GpufenceError, RefusedError, SchedulerError, UnusableGpuError, describe
+from ..errors import (
+    GpufenceError,
+    NvmlFailedError,
+    RefusedError,
+    SchedulerError,
+    UnusableGpuError,
+    describe,
+)
 from ..model import Gpu, Identity, Lease, ProcessId
 from ..protocol import Reply
 from ..schedulers.htcondor import Htcondor, ads, advert, offline
@@ -103,6 +110,8 @@ class Liaison:
                     self._contested.update((gpu, other.identity) for gpu in gpus)
         elif isinstance(error, UnusableGpuError):
             self._has_met_unusable_id = True
+            if isinstance(error, NvmlFailedError):  # its id may well stay online
+                await self._pause_user(starter, uid)
         elif isinstance(error, SchedulerError):
             self._has_lost_contact = True
         elif not self._keeper.failure:

@@ -12,13 +12,16 @@ _KERNEL_GROUP = 1  # udev's own come later, if there is a udev
 log = logging.getLogger(__name__)
 
 
-def watch(on_change: Callable[[], None]) -> None:
-    """An event only prompts a fresh look, so a lost or a forged one misleads nobody."""
+def watch(on_change: Callable[[str | None], None]) -> None:
+    """An event only prompts a fresh look, so a lost or a forged one misleads nobody.
+
+    It gives the address of a PCI device that is bound or unbound.
+    """
     loop = asyncio.get_running_loop()
 
     def listen() -> None:
         try:
-            _listen(lambda: loop.call_soon_threadsafe(on_change))
+            _listen(lambda address: loop.call_soon_threadsafe(on_change, address))
         except Exception as error:
             if not loop.is_closed():
                 log.warning("no uevents (%s): only the timer notices new hardware", error)
@@ -26,18 +29,19 @@ def watch(on_change: Callable[[], None]) -> None:
     threading.Thread(target=listen, daemon=True).start()
 
 
-def _listen(notify: Callable[[], object]) -> None:
+def _listen(notify: Callable[[str | None], object]) -> None:
     # Here, because the import takes longer than arming the guard does.
     from pyroute2.netlink.uevent import UeventSocket
 
     with UeventSocket() as events:
         events.bind(groups=_KERNEL_GROUP)
-        notify()  # for what happened before the bind
+        notify(None)  # for what happened before the bind
         while True:
             try:
-                if any(event.get("SUBSYSTEM") in _SUBSYSTEMS for event in events.get()):
-                    notify()
+                for event in events.get():
+                    if event.get("SUBSYSTEM") in _SUBSYSTEMS:
+                        notify(event.get("PCI_SLOT_NAME"))
             except OSError as error:
                 if error.errno != errno.ENOBUFS:
                     raise
-                notify()
+                notify(None)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ..errors import RefusedError
 from ..model import Cgroup, Gpu, Holder, Lease, ProcessId, Quarantine, State
-from . import obstacles, rights
+from . import moves, obstacles, rights
 from .obstacles import Obstacle
 from .waiters import Admitted, Decision, Ended, Evicting, Refused, Waiter
 
@@ -155,21 +155,10 @@ class Ledger:
 
     def follow(self, present: Sequence[Gpu]) -> None:
         """Keeps everything on the GPU that it was made for, whatever the hardware has done."""
-        unchanged = set(present)
-
-        def now(gpu: Gpu) -> Gpu:
-            return gpu if gpu in unchanged else gpu.followed(present)
-
-        def moved(lease: Lease) -> Lease:
-            gpus = tuple(map(now, lease.gpus))
-            pairs = zip(lease.gpus, gpus, strict=True)
-            shared = tuple(new.key for old, new in pairs if old.key in lease.shared)
-            return lease if gpus == lease.gpus else replace(lease, gpus=gpus, shared=shared)
-
-        self._leases = {name: moved(lease) for name, lease in self._leases.items()}
+        self._leases = {lease.name: lease for lease in moves.followed(list(self), present)}
         for waiter in self._waiters:
-            waiter.lease = moved(waiter.lease)
-        self.quarantines = tuple(replace(each, gpu=now(each.gpu)) for each in self.quarantines)
+            [waiter.lease] = moves.followed([waiter.lease], present)
+        self.quarantines = tuple(moves.quarantine(each, present) for each in self.quarantines)
 
     # Quarantines
 

@@ -55,13 +55,16 @@ class Surveyor:
     def __init__(self) -> None:
         self._child: asyncio.subprocess.Process | None = None
 
-    async def survey(self) -> Survey:
-        """With whatever came before a failure: one bad GPU must not hide the others."""
+    async def survey(self, with_use: bool = False) -> Survey:
+        """With whatever came before a failure: one bad GPU must not hide the others.
+
+        `with_use` adds each GPU's processes and memory.
+        """
         if self._child and self._child.returncode is None:
             return Survey((), (f"NVML is stuck, in pid {self._child.pid}",))
         lines: list[dict[str, Any]] = []
         try:
-            await asyncio.wait_for(self._read_into(lines), SURVEY_SECONDS)
+            await asyncio.wait_for(self._read_into(lines, with_use), SURVEY_SECONDS)
         except asyncio.TimeoutError:
             lines.append({"failure": f"NVML gave no answer in {SURVEY_SECONDS} s"})
         except (OSError, ValueError) as error:
@@ -80,9 +83,10 @@ class Surveyor:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._child.wait(), 1)
 
-    async def _read_into(self, lines: list[dict[str, Any]]) -> None:
+    async def _read_into(self, lines: list[dict[str, Any]], with_use: bool) -> None:
         self._child = child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "gpufence.node.surveyor"),
+            *(["--use"] if with_use else []),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             cwd="/",

@@ -3,7 +3,10 @@
 import contextlib
 import json
 import signal
+import sys
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pynvml
@@ -11,6 +14,7 @@ import pynvml
 from . import linux
 
 _NO_INSTANCE = 0xFFFFFFFF
+_one_line_at_a_time = threading.Lock()
 
 
 def main() -> None:
@@ -21,14 +25,19 @@ def main() -> None:
     except pynvml.NVMLError as error:
         _say(failure=f"NVML does not start: {error}")
         return
-    # By index: beside a lost GPU, a lookup by UUID can fail for healthy ones.
-    for index in range(count):
-        try:
-            _say(card=_card(pynvml.nvmlDeviceGetHandleByIndex(index)))
-        except pynvml.NVMLError as error:
-            _say(failure=f"NVML gives error {error.value} for its GPU {index}: {error}")
+    # Side by side, so that one that hangs holds up no other.
+    with ThreadPoolExecutor(max(count, 1)) as threads:
+        list(threads.map(_report, range(count)))
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlShutdown()
+
+
+def _report(index: int) -> None:
+    try:
+        # By index: beside a lost GPU, a lookup by UUID can fail for healthy ones.
+        _say(card=_card(pynvml.nvmlDeviceGetHandleByIndex(index)))
+    except pynvml.NVMLError as error:
+        _say(failure=f"NVML gives error {error.value} for nvidia-smi's GPU {index}: {error}")
 
 
 def _card(handle: Any) -> dict[str, object]:
@@ -36,12 +45,15 @@ def _card(handle: Any) -> dict[str, object]:
         "address": _text(pynvml.nvmlDeviceGetPciInfo(handle).busId),
         "uuid": _text(pynvml.nvmlDeviceGetUUID(handle)),
         "minor": pynvml.nvmlDeviceGetMinorNumber(handle),
-        "processes": sorted(set(_processes(handle)), key=str),
+        "processes": [],
         "instances": None,
         "used_bytes": None,
     }
     with contextlib.suppress(pynvml.NVMLError):
         card["instances"] = list(_instances(handle))
+    if "--use" not in sys.argv:
+        return card
+    card["processes"] = sorted(set(_processes(handle)), key=str)
     with contextlib.suppress(pynvml.NVMLError):
         # The first version of this call counts the driver's own reserve as used.
         card["used_bytes"] = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).used
@@ -80,7 +92,8 @@ def _text(value: str | bytes) -> str:
 
 
 def _say(**message: object) -> None:
-    print(json.dumps(message), flush=True)
+    with _one_line_at_a_time:
+        print(json.dumps(message), flush=True)
 
 
 if __name__ == "__main__":

@@ -139,7 +139,8 @@ def _describe_adapters(machine: Machine, major: int) -> None:
         names = [f"card{number}", *([f"renderD{127 + number}"] if number else [])]
         for minor, name in enumerate(names, _FIRST_DRM + 2 * number):
             _stand_in(f"/dev/dri/{name}", minor)
-            drm |= {f"{name}/dev": f"{major}:{minor}\n", f"{name}/device": f"-> ../../{owner}"}
+            drm |= {f"{name}/dev": f"{major}:{minor}\n", f"{name}/device": f"-> ../.pci/{owner}"}
+    drm |= {f".pci/{card.address}/vendor": "0x1002\n" for card in machine.amd}
     _mirror(_CLASSES / "drm", drm)
     _mirror(_CLASSES / "kfd", kfd)
 

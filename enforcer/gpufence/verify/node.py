@@ -50,7 +50,11 @@ def verify_node() -> NodeReport:
 def _look() -> NodeReport:
     hierarchy = Hierarchy.find()
     gpus = read_gpus()
-    survey = asyncio.run(Surveyor().survey()) if any(not gpu.amd for gpu in gpus) else Survey()
+    survey = (
+        asyncio.run(Surveyor().survey(with_use=True))
+        if any(not gpu.amd for gpu in gpus)
+        else Survey()
+    )
     gpus = read_gpus(survey)
     books = asyncio.run(slurm.read_books(hierarchy, gpus))
     rules = rules_in_force(hierarchy)
@@ -65,14 +69,16 @@ def _look() -> NodeReport:
         lease = ledger.on_cgroup(cgroup_id)
         return lease.name if lease else f"cgroup id {cgroup_id}"
 
-    granted = {gpu: sorted(set(map(name, rules.grantees(gpu) if rules else ()))) for gpu in gpus}
+    granted: dict[Gpu, list[str]] = {gpu: [] for gpu in gpus}
+    for cgroup_id in sorted({key[0] for key in rules.grants}) if rules else ():
+        for gpu in rules.granted_to(cgroup_id, gpus) if rules else ():
+            granted[gpu] += [] if name(cgroup_id) in granted[gpu] else [name(cgroup_id)]
     return NodeReport(granted, books, findings, list(hardware.notes(survey, gpus, ledger)))
 
 
 def _compare(ledger: Ledger, rules: Rules, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     for gpu in gpus:
-        own = {file.device for file in gpu.files if file.path == gpu.device}
-        opening = (lease for lease in ledger.live() if own & lease.devices)
+        opening = (lease for lease in ledger.live() if gpu.numbers in lease.devices)
         leased = {cgroup.id: lease for lease in opening for cgroup in lease.cgroups}
         for cgroup_id in sorted(rules.grantees(gpu) - leased.keys()):
             message = f"the kernel grants {gpu} to cgroup id {cgroup_id}, which has no lease on it"

@@ -33,6 +33,9 @@ def cluster(booted):
     for host in fenced:
         if host.daemon.running:
             host.await_no_lease()
+            for gpu in host.status()["gpus"]:  # so that one failure is not the next test's too
+                if any(each["by_admin"] for each in gpu["quarantines"]):
+                    host.gpufence("resume", gpu["id"])
         host.configure("")
 
 

@@ -108,17 +108,18 @@ def test_a_drain_that_the_sites_epilog_also_asks_for_is_not_resumed(cluster, n1)
     assert n1.check_health().startswith(f"Epilog error, after gpufence: after job {job.id}, GPU 0")
 
 
-def test_slurm_runs_the_health_check_and_it_resumes_only_its_own_drains(cluster, n1):
-    cluster.set_up("HealthCheckInterval=10", gres="Name=gpu File=/dev/nvidia[0-2]", offer="gpu:3")
-    cluster.launch()
-    n1.output(GPUFENCE, "quarantine", "nvidia3", "--reason", "not Slurm's")
-    assert n1.check_health() is None
+def test_slurm_runs_the_health_check(cluster, n1):
+    cluster.set_up("HealthCheckInterval=10").launch()
     n1.output(GPUFENCE, "quarantine", "nvidia0", "--reason", "ECC errors")
     assert n1.await_drain() == "gpufence: GPU 2 (GPU-c2223334) is quarantined: ECC errors"
     n1.output(GPUFENCE, "resume", "nvidia0")
-    eventually(lambda: not n1.drain_reason, "the node to be resumed")
-    assert n1.show("Reason") == ""
+    eventually(lambda: not n1.drain_reason and not n1.show("Reason"), "the node to be resumed")
 
+
+def test_the_health_check_minds_only_slurms_gpus_and_its_own_drains(cluster, n1):
+    cluster.set_up(gres="Name=gpu File=/dev/nvidia[0-2]", offer="gpu:3").launch()
+    n1.output(GPUFENCE, "quarantine", "nvidia3", "--reason", "not Slurm's")
+    eventually(lambda: n1.check_health() is None, "slurmd's list to be read")
     cluster.output("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=new disk")
     n1.output(GPUFENCE, "quarantine", "nvidia0", "--reason", "ECC errors")
     assert n1.check_health() == "new disk"

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ...gpu import Device, Gpu
-from ..nvml import Survey
+from ...gpu import Device, Gpu, pci_address
+from ..nvml import Card, Survey
 from . import amd, drm, mig, nvidia
 
 _ROOT = Path("/")
@@ -61,12 +61,21 @@ def names_a_gpu(devices: Collection[Device], root: Path = _ROOT) -> bool:
     return any(span.includes(*device) for device in devices)
 
 
-def fingerprint(root: Path = _ROOT) -> object:
+class Fingerprint(NamedTuple):
     """It changes with the hardware, and wakes no GPU. A MIG change raises no uevent."""
-    return (
-        nvidia.identities(root),
-        nvidia.character_majors(root),
-        mig.listing(root),
-        drm.read_adapters(root),
-        amd.generation(root),
-    )
+
+    folders: list[tuple[str, int]]
+    instances: list[Path]
+    rest: object
+
+    @classmethod
+    def take(cls, root: Path = _ROOT) -> "Fingerprint":
+        rest = (nvidia.character_majors(root), drm.read_adapters(root), amd.generation(root))
+        return cls(nvidia.identities(root), mig.listing(root), rest)
+
+    def of(self, card: Card) -> object:
+        """What NVML said of a card holds for as long as this does."""
+        folders = [
+            each for each in self.folders if pci_address(each[0]) == pci_address(card.address)
+        ]
+        return folders, [each for each in self.instances if f"gpu{card.minor}" in each.parts]

@@ -15,6 +15,8 @@ from .drm import Adapter
 
 _TOPOLOGY = "sys/class/kfd/kfd/topology"
 _VENDOR = 0x1002
+_MINOR = "drm_render_minor"
+_UNREADABLE = f"its node in /{_TOPOLOGY} cannot be read; is root in exempt_users?"
 
 
 def generation(root: Path) -> str | None:
@@ -27,8 +29,8 @@ def read_gpus(root: Path, adapters: list[Adapter], choice: Collection[str] | str
     """Those to fence, in ROCm's order."""
     gpus: list[Gpu] = []
     partitions: Counter[str] = Counter()
-    for ordinal, node in enumerate(_gpu_nodes(root)):
-        render = f"/dev/dri/renderD{node['drm_render_minor']}"
+    for ordinal, node in enumerate(_gpu_nodes(root, adapters)):
+        render = f"/dev/dri/renderD{node[_MINOR]}"
         own = next((a for a in adapters if any(file.path == render for file in a.files)), None)
         address = _address(node, own)
         partitions[address] += 1
@@ -42,22 +44,32 @@ def read_gpus(root: Path, adapters: list[Adapter], choice: Collection[str] | str
             [file] = (each for each in own.files if each.path == render)
             uuid = f"GPU-{node['unique_id']:016x}" if node.get("unique_id") else None
             place = Amd(partitions[address] - 1, ordinal, ordinal - len(gpus))
-            gpus.append(Gpu(address, None, uuid, *file.device, None, own.files, (), amd=place))
+            gpu = Gpu(address, None, uuid, *file.device, None, own.files, (), amd=place)
+            is_known = "vendor_id" in node
+            gpus.append(gpu if is_known else replace(gpu, minor=None, problem=_UNREADABLE))
     # The partitions of a card can all have its UUID.
     uuids = Counter(gpu.uuid for gpu in gpus)
     return [gpu if uuids[gpu.uuid] == 1 else replace(gpu, uuid=None) for gpu in gpus]
 
 
-def _gpu_nodes(root: Path) -> list[dict[str, int]]:
+def _gpu_nodes(root: Path, adapters: list[Adapter]) -> list[dict[str, int]]:
     folders = (each for each in (root / _TOPOLOGY).glob("nodes/*") if each.name.isdecimal())
-    nodes = []
-    for folder in sorted(folders, key=lambda each: int(each.name)):
-        with contextlib.suppress(OSError):
-            text = (folder / "properties").read_text(errors="replace")
-            nodes.append(
-                {key: int(value) for key, value in re.findall(r"^(\w+) (\d+)$", text, re.M)}
-            )
-    return [n for n in nodes if n.get("vendor_id") == _VENDOR and n.get("drm_render_minor")]
+    read = [_properties(each) for each in sorted(folders, key=lambda each: int(each.name))]
+    nodes = [n for n in read if n is None or (n.get("vendor_id") == _VENDOR and _MINOR in n)]
+    # The driver hides a node from whoever may not open it. That must not unfence it, or shift
+    # the others, so AMD's render nodes that are left over stand in for those.
+    renders = (re.search(r"renderD(\d+)", f.path) for a in adapters if a.is_amd for f in a.files)
+    left = {int(each[1]) for each in renders if each} - {n[_MINOR] for n in nodes if n}
+    spare = iter([{_MINOR: minor} for minor in sorted(left)] if None in nodes else [])
+    return [*filter(None, (node or next(spare, None) for node in nodes)), *spare]
+
+
+def _properties(folder: Path) -> dict[str, int] | None:
+    try:
+        text = (folder / "properties").read_text(errors="replace")
+    except OSError:
+        return None
+    return {key: int(value) for key, value in re.findall(r"^(\w+) (\d+)$", text, re.M)}
 
 
 def _address(node: dict[str, int], adapter: Adapter | None) -> str:

@@ -15,6 +15,7 @@ class Adapter(NamedTuple):
     name: str  # its PCI address, but for a platform device
     files: tuple[DeviceFile, ...]
     has_connectors: bool
+    is_amd: bool
 
 
 def read_adapters(root: Path) -> list[Adapter]:
@@ -26,13 +27,24 @@ def read_adapters(root: Path) -> list[Adapter]:
             owner = Path(os.readlink(directory / name / "device")).name
             major, minor = map(int, (directory / name / "dev").read_text().split(":"))
             owners.setdefault(owner, []).append(DeviceFile(f"/dev/dri/{name}", major, minor))
-    # Such as card0-DP-1. A writeback connector drives no screen.
-    screens = (name for name in names if "-" in name and "Writeback" not in name)
+    # Such as card0-DP-1. An accelerator in a virtual machine has a virtual one.
+    screens = (name for name in names if re.match(r"card\d+-(?!Writeback|Virtual)", name))
     with_screens = {f"/dev/dri/{name.partition('-')[0]}" for name in screens}
     return [
-        Adapter(owner, tuple(files), any(file.path in with_screens for file in files))
+        Adapter(
+            owner,
+            tuple(files),
+            any(file.path in with_screens for file in files),
+            _is_amd(owner, directory / Path(files[0].path).name),
+        )
         for owner, files in owners.items()
     ]
+
+
+def _is_amd(owner: str, node: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return (node / "device/vendor").read_text().strip() == "0x1002"
+    return owner.startswith("amdgpu_xcp")
 
 
 def files_at(address: str, adapters: list[Adapter]) -> tuple[DeviceFile, ...]:

@@ -49,6 +49,7 @@ def resolve(position: int, devices: DeviceList, gpus: Sequence[Gpu]) -> Gpu | No
     name = f"Slurm's GPU {position} ({', '.join(files)})"
     numbers = {_device_numbers(file, name) for file in files}
     found = [gpu for gpu in gpus if not gpu.mig and (gpu.major, gpu.minor) in numbers]
+    found = found or [gpu for gpu in gpus if gpu.amd and numbers & {f.device for f in gpu.drm}]
     if not found and not inventory.names_a_gpu(numbers):
         return None
     if len(found) != 1:
