@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard hooks/slurm/*) \
 	$(shell find bpf enforcer hooks -name __pycache__ -prune -o \( -type d -o -name '*.py' -o -name '*.[ch]' \) -print)
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wstrict-prototypes -Werror
+PYTEST := $(BIN)/pytest --dist loadscope
+# They run by themselves, because each guest takes a whole core.
+IN_GUESTS := tests/schedulers/slurm
 export SLURM_VERSIONS ?= 24 26
 export PYTHONDONTWRITEBYTECODE := 1
 
@@ -17,7 +20,12 @@ demo: root $(VENV)/.installed
 test: root $(VENV)/.dev build/htcondor-23/.ready build/htcondor-25/.ready build/apptainer/.ready \
 		$(SLURM_VERSIONS:%=build/slurm-%/.ready)
 	@packaging/apt-ensure iproute2 procps qemu-system-x86 util-linux
-	$(BIN)/pytest --numprocesses 3 --dist loadscope $(TESTS)
+ifdef TESTS
+	$(PYTEST) --numprocesses 2 $(TESTS)
+else
+	$(PYTEST) --numprocesses 3 --ignore $(IN_GUESTS)
+	$(PYTEST) --numprocesses 2 $(IN_GUESTS)
+endif
 
 test-hardware: root $(VENV)/.dev
 	$(BIN)/pytest -rsP tests/hardware -k test_on_real_gpus
