@@ -22,6 +22,10 @@ def is_enforcing() -> bool:
     return _read("mode") not in ("audit", "disarmed")
 
 
+def is_disarmed() -> bool:
+    return _read("mode") == "disarmed"
+
+
 def ask(operation: str, patience: float, **fields: object) -> dict[str, Any]:
     """Waits that long for a daemon that is silent, or restarting, and then asks it again."""
     request = json.dumps({"version": _PROTOCOL_VERSION, "op": operation, **fields}) + "\n"

@@ -1,11 +1,11 @@
-"""`verify --pid` asks the kernel."""
+"""`verify` asks the kernel."""
 
 import json
 from pathlib import Path
 
 from gpufence_bpf import maps
 from support import programs
-from support.node import one_line, until
+from support.node import GPUFENCE, one_line, until
 
 EVERY_DEVICE = [f"/dev/nvidia{minor}" for minor in range(4)]
 
@@ -85,3 +85,23 @@ def test_when_it_cannot_check(node):
     one_line(node.gpufence("verify", "--pid", "self"), 2)
     node.sh("echo 1 >/sys/fs/cgroup/jobs/cgroup.freeze")
     assert "frozen" in one_line(node.gpufence("verify", "--pid", job.pid), 3)
+
+
+def test_the_whole_node_with_no_guard_a_watched_job_no_daemon_and_maps_that_differ(bare):
+    def kinds(code):
+        result = bare.gpufence("verify", "--json")
+        assert result.returncode == code, result
+        report = json.loads(result.stdout)
+        return [each["kind"] for each in report["findings"] + report["notes"]]
+
+    assert kinds(1) == ["no-guard", "no-daemon"]
+    bare.configure('mode = "audit"')
+    bare.start_daemon()
+    bare.grant("a", "0")
+    assert kinds(0) == ["watched"]
+    before = bare.read("/run/gpufence/ledger.json")
+    bare.output(GPUFENCE, "release", "a")
+    bare.grant("b", "1")
+    bare.stop_daemon()
+    bare.write("/run/gpufence/ledger.json", before)
+    assert kinds(1) == ["lease-without-grant", "grant-without-lease", "watched", "no-daemon"]

@@ -22,6 +22,12 @@ def _print_json(document: dict[str, Any]) -> None:
     click.echo(json.dumps({"format": JSON_FORMAT, **document}, indent=2))
 
 
+def _tell_slurm() -> None:
+    from ..schedulers.slurm.prompt import drain_or_resume
+
+    drain_or_resume()
+
+
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -151,6 +157,7 @@ def quarantine(gpu: str, reason: str) -> None:
         click.echo(printable(f"It stays with {lease} until that ends."))
     if reply["no_effect_because"]:
         warn(f"the quarantine has no effect while {reply['no_effect_because']}")
+    _tell_slurm()
 
 
 @gpufence.command(cls=Command)
@@ -165,6 +172,7 @@ def resume(gpu: str) -> None:
         fail(f"{reply['gpu']} stays quarantined: {reply['stays_because']}", 1)
     outcome = "is back in use" if reply["was_quarantined"] else "was not quarantined"
     click.echo(f"{reply['gpu']} {outcome}.")
+    _tell_slurm()
 
 
 @gpufence.command(cls=Command)
@@ -221,6 +229,7 @@ def disarm() -> None:
     for lease in renumbered:
         click.echo(printable(f"  {lease}: {', '.join(map(str, lease.gpus))}"))
     put_gpus_back_online()
+    _tell_slurm()
 
 
 @gpufence.command(cls=Command)

@@ -89,6 +89,8 @@ def _lease_state(lease: Reply) -> str:
         return str(lease["state"])
     if lease["evicted_for"]:
         return f"evicted for {lease['evicted_for']}"
+    if lease["provisional"]:
+        return "adopted, GPUs not yet known"
     return "leased" if lease["enforced"] else "watched"
 
 

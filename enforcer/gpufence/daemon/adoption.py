@@ -53,7 +53,8 @@ class Adoption:
                 self._settle(await asyncio.wait_for(self._ask(provisional), _FIRST_ANSWER_SECONDS))
             except (SchedulerError, asyncio.TimeoutError) as error:
                 log.warning(
-                    "the running jobs' GPUs are not known yet: %s", str(error) or "no answer"
+                    "the running jobs' GPUs are not known yet: %s",
+                    str(error) or "the scheduler is slow",
                 )
         self._is_starting = False
 

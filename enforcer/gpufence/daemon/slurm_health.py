@@ -37,7 +37,9 @@ class SlurmHealth:
 
     def warnings(self) -> list[str]:
         setups = filter(None, map(self._slurm.last_known_setup, sorted(self._nodes)))
-        return [f"Slurm's GPU jobs cannot be fenced: {each.flaw}" for each in setups if each.flaw]
+        found = [f"Slurm's GPU jobs cannot be fenced: {each.flaw}" for each in setups if each.flaw]
+        refusals = self._refusals.items() if self._keeper.enforcing and not found else ()
+        return found + [f"{node} stays drained for now: {each.problem}" for node, each in refusals]
 
     def note_refusal(self, node: str, positions: Iterable[int], error: Exception) -> None:
         self._nodes.add(node)
@@ -81,7 +83,9 @@ class SlurmHealth:
         refusal = self._refusals.get(node)
         try:
             setup = await self._slurm.setup(node)
-            positions = refusal.positions if refusal else ()
+            # A list that is too short fails by itself, so only a person gives one beyond it.
+            known = range(len(setup.devices.files))
+            positions = [each for each in (refusal.positions if refusal else ()) if each in known]
             await self._slurm.gpus_at(node, positions, await hardware.gpus())
             problem = setup.flaw
         except (GpufenceError, OSError) as error:

@@ -113,5 +113,6 @@ def describe_lease(lease: Lease, evicted_for: str | None = None) -> Reply:
         "slot": lease.slot,
         "shared": bool(lease.shared),
         "enforced": lease.enforced,
+        "provisional": lease.provisional,
         "evicted_for": evicted_for,
     }

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
-from .. import store
-from ..errors import NodeError
+from .. import client, protocol, store
+from ..errors import GpufenceError, NodeError
 from ..fence import Rules, rules_in_force
 from ..ledger import Ledger
 from ..model import Gpu
@@ -16,6 +16,7 @@ from ..node.nvml import Survey, Surveyor
 from . import Finding, hardware, no_guard, read_gpus, slurm
 
 _SECOND_LOOK_SECONDS = 2
+_DAEMON_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,19 @@ def _look() -> NodeReport:
     for cgroup_id in sorted({key[0] for key in rules.grants}) if rules else ():
         for gpu in rules.granted_to(cgroup_id, gpus) if rules else ():
             granted[gpu] += [] if name(cgroup_id) in granted[gpu] else [name(cgroup_id)]
-    return NodeReport(granted, books, findings, list(hardware.notes(survey, gpus, ledger)))
+    return NodeReport(
+        granted, books, findings, [*_notes(ledger, rules), *hardware.notes(survey, gpus, ledger)]
+    )
+
+
+def _notes(ledger: Ledger, rules: Rules | None) -> Iterator[Finding]:
+    for lease in ledger.live() if rules else ():
+        if not lease.enforced:
+            yield Finding("watched", f"{lease} is only watched, and can open every GPU")
+    try:
+        client.ask(protocol.Status(), _DAEMON_SECONDS)
+    except GpufenceError as error:
+        yield Finding("no-daemon", str(error))
 
 
 def _compare(ledger: Ledger, rules: Rules, gpus: Sequence[Gpu]) -> Iterator[Finding]:

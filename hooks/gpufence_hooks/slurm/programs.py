@@ -28,13 +28,19 @@ def health_check() -> int:
     return _run("HealthCheckProgram", _Hook.check_health)
 
 
+def check_now(node: str) -> None:
+    """Drains or resumes it as the next health check would, without the site's own."""
+    _Hook(node).check_health()
+
+
 def _run(key: str, act: Callable[["_Hook"], bool]) -> int:
     needed = ["SLURMD_NODENAME", *(["SLURM_JOB_ID"] if key != "HealthCheckProgram" else [])]
+    needed += ["SLURM_JOB_UID"] if key == "Prolog" and os.environ.get("SLURM_JOB_GPUS") else []
     if sys.argv[1:] or not all(map(os.environ.get, needed)):
         usage = f"this is Slurm's {key}. It takes no arguments, and needs {' and '.join(needed)}"
         print(f"gpufence: {usage}; see gpufence integrate slurm", file=sys.stderr)
         return 2
-    hook = _Hook()
+    hook = _Hook(os.environ["SLURMD_NODENAME"])
     succeeded = act(hook)
     if not succeeded and key == "Prolog":
         return 1
@@ -46,8 +52,8 @@ def _run(key: str, act: Callable[["_Hook"], bool]) -> int:
 
 
 class _Hook:
-    def __init__(self) -> None:
-        self._node = os.environ["SLURMD_NODENAME"]
+    def __init__(self, node: str) -> None:
+        self._node = node
         self._job_id = os.environ.get("SLURM_JOB_ID", "")
         self._sluid = os.environ.get("SLURM_JOB_SLUID", "")
         self._positions = os.environ.get("SLURM_JOB_GPUS", "")
@@ -96,13 +102,16 @@ class _Hook:
         if not _has_gpus_to_fence():
             return True
         try:
-            problem = self._ask("slurm-health", _HEALTH_PATIENCE_SECONDS)["problem"]
+            reply = (
+                {} if link.is_disarmed() else self._ask("slurm-health", _HEALTH_PATIENCE_SECONDS)
+            )
+            problem = reply.get("problem")
         except link.LinkError as error:
             problem = str(error)
         with _saying_errors():
             state = self.drains.state()
             if problem and state.offers_gpus and link.is_enforcing():
-                say(problem)
+                say(f"{self._node} is drained: {problem}")
                 self.drains.drain(problem, state)
             else:
                 self.drains.resume(state)

@@ -2,6 +2,7 @@
 
 import re
 
+from gpufence import client, protocol
 from support.cluster import PROLOG, SHARED
 from support.faults import Unkillable
 from support.guest import eventually
@@ -110,9 +111,10 @@ def test_a_drain_that_the_sites_epilog_also_asks_for_is_not_resumed(cluster, n1)
 
 def test_slurm_runs_the_health_check(cluster, n1):
     cluster.set_up("HealthCheckInterval=10").launch()
-    n1.output(GPUFENCE, "quarantine", "nvidia0", "--reason", "ECC errors")
+    # Not by the commands, which tell Slurm themselves.
+    n1.call(client.ask, protocol.QuarantineGpu("nvidia0", "ECC errors"))
     assert n1.await_drain() == "gpufence: GPU 2 (GPU-c2223334) is quarantined: ECC errors"
-    n1.output(GPUFENCE, "resume", "nvidia0")
+    n1.call(client.ask, protocol.ResumeGpu("nvidia0"))
     eventually(lambda: not n1.drain_reason and not n1.show("Reason"), "the node to be resumed")
 
 
@@ -120,6 +122,12 @@ def test_the_health_check_minds_only_slurms_gpus_and_its_own_drains(cluster, n1)
     cluster.set_up(gres="Name=gpu File=/dev/nvidia[0-2]", offer="gpu:3").launch()
     n1.output(GPUFENCE, "quarantine", "nvidia3", "--reason", "not Slurm's")
     eventually(lambda: n1.check_health() is None, "slurmd's list to be read")
+    n1.sh("rm -f /run/gpufence/slurm-drained")
+    n1.output(GPUFENCE, "quarantine", "nvidia0", "--reason", "ECC errors")
+    assert "ECC errors" in n1.drain_reason
+    n1.output(GPUFENCE, "resume", "nvidia0")
+    assert n1.drain_reason is None
+
     cluster.output("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=new disk")
     n1.output(GPUFENCE, "quarantine", "nvidia0", "--reason", "ECC errors")
     assert n1.check_health() == "new disk"
@@ -153,7 +161,7 @@ def test_a_missing_guard_drains_the_node_and_the_off_switch_does_not(cluster, n1
     n1.sh("rm -r /sys/fs/bpf/gpufence; rm -f /run/gpufence/slurm-drained")
     assert n1.check_health().startswith("gpufence: the daemon does not answer")
     n1.output(GPUFENCE, "disarm")
-    assert n1.check_health() is None
+    assert n1.drain_reason is None and n1.check_health() is None
     second = cluster.submit("$report", "--gres=gpu:1").finished()
     assert second.reports == [(ALL, "1")] and job.resume().finished().reports == [(ALL, "0")]
 
