@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#define STATE_PATH "/dev/nvidia-sim/state"
+#define STATE_PATH "/dev/.sim/state"
 
 enum { MOST_GPUS = 64, MOST_INSTANCES = 16, MOST_PROCESSES = 16, RESERVED_BYTES = 512 << 20 };
 enum {

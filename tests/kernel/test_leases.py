@@ -171,7 +171,7 @@ def test_a_cgroup_that_came_to_hold_the_daemon_is_not_killed(node):
 
 @pytest.mark.parametrize("breakage", ["rm {0}", "sed -i /Minor/d {0}"])
 def test_one_unreadable_gpu_stops_no_other_and_shifts_no_index(node, breakage):
-    node.sh("rm /dev/nvidia-sim/state")  # or NVML would give the minor
+    node.sh("rm /dev/.sim/state")  # or NVML would give the minor
     node.sh(breakage.format("/proc/driver/nvidia/gpus/0000:40:00.0/information"))
     assert "information" in one_line(try_grant(node, node.cgroup("/jobs/new"), "0"))
     assert node.opens(cgroup=node.grant("a", "1")) == {3}

@@ -20,7 +20,7 @@ _DEVICES = {
     "urandom": (1, 9),
     "tty": (5, 0),
 }
-_GPU_FILES = ("dev/nvidia*", "dev/dri", "dev/kfd", "proc/driver", "proc/devices")
+_GPU_FILES = ("dev/nvidia*", "dev/.sim", "dev/dri", "dev/kfd", "proc/driver", "proc/devices")
 _LINKS = {
     "fd": "/proc/self/fd",
     "stdin": "/proc/self/fd/0",

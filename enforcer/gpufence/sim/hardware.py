@@ -15,7 +15,7 @@ from ..node import linux
 from .filesystems import cover
 from .machines import Machine, Nvidia
 
-LIBRARIES = Path("/dev/nvidia-sim")
+LIBRARIES = Path("/dev/.sim")
 
 _SHARED_NODES = {"nvidia-modeset": 254, "nvidiactl": 255}
 _FIRST_DRM = 256
