@@ -116,9 +116,12 @@ class Host(GuestNode):
     def await_resumed(self):
         eventually(lambda: not self.check_health(), f"{self.name} to be resumed")
 
-    def job_cgroups(self):
-        folders = self.sh("ls /sys/fs/cgroup/*/*slurmstepd.scope").split()
-        return [each for each in folders if re.fullmatch(r"job_\d+|s[0-9A-Z]{13}", each)]
+    def await_no_job_cgroup(self):
+        def is_clean():
+            folders = self.sh("ls /sys/fs/cgroup/*/*slurmstepd.scope").split()
+            return not any(re.fullmatch(r"job_\d+|s[0-9A-Z]{13}", each) for each in folders)
+
+        eventually(is_clean, "the jobs' cgroups to go")
 
     def findings(self):
         result = self.gpufence("verify", "--json")

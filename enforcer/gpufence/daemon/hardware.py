@@ -109,11 +109,11 @@ class Hardware:
         return replace(gpu, uuid=None) if is_unconfirmed else gpu
 
     def _has_changed(self) -> bool:
-        before, self._fingerprint = self._fingerprint, inventory.Fingerprint.take()
-        if self._fingerprint == before:
+        before, now = self._fingerprint, inventory.Fingerprint.take()
+        if now == before:
             return False
-        self.fenced = inventory.fenced_ranges(self._amd_gpus)
-        self._forget(lambda card: self._fingerprint.of(card) != before.of(card))
+        self.fenced, self._fingerprint = inventory.fenced_ranges(self._amd_gpus), now
+        self._forget(lambda card: now.of(card) != before.of(card))
         self._announce()
         return True
 

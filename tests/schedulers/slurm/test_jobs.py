@@ -44,7 +44,8 @@ def test_two_users_open_exactly_their_gpus(cluster, n1, constrain):
     bob.resume().finished()
     assert alice.output.endswith("opened: 1 3\n")
     cluster.await_idle()
-    assert n1.leases() == {} and n1.job_cgroups() == []
+    assert n1.leases() == {}
+    n1.await_no_job_cgroup()
 
 
 def test_what_slurm_alone_leaves_open(cluster, n1):
