@@ -21,7 +21,7 @@ def with_prolog_told(cluster):
 
 def test_case_24_a_gpu_that_slurm_gives_to_two_jobs_stays_with_the_first(cluster, n1):
     told = with_prolog_told(cluster.set_up())
-    holder = cluster.launch().submit("pause 1; $report", "--gres=gpu:2").paused()
+    holder = cluster.launch().submit("pause 1; srun $report", "--gres=gpu:2").paused()
     cluster.write(told, "1,2\n")
     newcomer = cluster.submit("$report", "--gres=gpu:2", user="bob")
     both = (
@@ -36,7 +36,7 @@ def test_case_24_a_gpu_that_slurm_gives_to_two_jobs_stays_with_the_first(cluster
     assert n1.check_health() == both
     assert holder.resume().finished().reports == [({0, 1}, "0,1")]
     n1.await_resumed()
-    assert n1.job_cgroups() == []
+    n1.await_no_job_cgroup()
 
 
 def test_verify_compares_the_jobs_the_node_and_the_kernel(cluster, n1):

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from support.cluster import EPILOG, PROLOG, REPORT, reports
+from support.cluster import EPILOG, PROLOG, REPORT, SHARED, reports
 from support.guest import eventually
 from support.node import ALL, GPUFENCE, UUIDS
 
@@ -31,7 +31,7 @@ def test_nothing_outlives_a_killed_slurmstepd(cluster, n1):
     cluster.output("scancel", victim.id)
     assert following.finished().output.startswith("left=\n") and following.reports[0][0] == ALL
     cluster.await_idle()
-    assert n1.job_cgroups() == []
+    n1.await_no_job_cgroup()
 
 
 def test_a_skipped_epilog_is_made_up_for(cluster, n1):
@@ -140,6 +140,7 @@ def test_a_job_outlives_slurmd_the_controller_the_daemon_and_its_ledger(cluster,
 
     cluster.start_controller()
     n1.start_slurmd()
+    eventually(lambda: cluster.read(f"{SHARED}/log/n1").count("Uptime=") > 1, "its registration")
     n1.stop_daemon()
     n1.write("/run/gpufence/ledger.json", "{")
     n1.start_daemon()

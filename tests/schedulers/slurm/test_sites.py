@@ -63,7 +63,8 @@ def test_a_site_prolog_that_fails_leaves_no_lease_and_its_drain_stays(cluster, n
     job = cluster.submit("$report", "--gres=gpu:1")
     assert n1.await_drain() == "Prolog error" and cluster.read(TRACE)
     job.await_state("PENDING")
-    assert n1.leases() == {} and n1.job_cgroups() == [] and n1.check_health() == "Prolog error"
+    n1.await_no_job_cgroup()
+    assert n1.leases() == {} and n1.check_health() == "Prolog error"
 
 
 def test_case_22_each_layout_of_cgroups(cluster, n1):
