@@ -13,6 +13,8 @@ _SIGNATURE = "gpufence: "
 # And a health check under way knows nothing of what an Epilog has just found.
 _LAST_DRAIN = RUN / "slurm-drained"
 _SETTLING_SECONDS = 10
+# Without accounting, 24.11 keeps a resumed node's reason, and gives it to its own next drain.
+_RESUMED = "Reason=was drained by gpufence, and resumed"
 
 
 class NodeState(NamedTuple):
@@ -70,7 +72,9 @@ class Drains:
             if 0 <= time.time() - _LAST_DRAIN.stat().st_mtime < _SETTLING_SECONDS:
                 return
         if state.is_ours and not any(flag.startswith("REBOOT") for flag in state.flags):
-            self._update("State=UNDRAIN")  # RESUME would also bring up a node that is down
+            self._update("State=UNDRAIN", _RESUMED)  # RESUME would bring up a node that is down
+        elif state.reason.startswith(_SIGNATURE) and not (state.is_ours or state.is_anothers):
+            self._update(_RESUMED)
 
     def _update(self, *changes: str) -> None:
         self._slurm.run("scontrol", "update", f"NodeName={self._node}", *changes)

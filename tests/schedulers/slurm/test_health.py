@@ -115,7 +115,8 @@ def test_slurm_runs_the_health_check(cluster, n1):
     n1.call(client.ask, protocol.QuarantineGpu("nvidia0", "ECC errors"))
     assert n1.await_drain() == "gpufence: GPU 2 (GPU-c2223334) is quarantined: ECC errors"
     n1.call(client.ask, protocol.ResumeGpu("nvidia0"))
-    eventually(lambda: not n1.drain_reason and not n1.show("Reason"), "the node to be resumed")
+    eventually(lambda: not n1.show("Reason").startswith("gpufence:"), "our reason to go")
+    eventually(lambda: not n1.drain_reason, "the node to be resumed")
 
 
 def test_the_health_check_minds_only_slurms_gpus_and_its_own_drains(cluster, n1):

@@ -110,14 +110,18 @@ def test_each_component_of_a_heterogeneous_job_has_its_own_gpus(cluster):
 def test_a_resize_ends_the_lease_on_the_node_that_goes(cluster):
     n1, n2 = cluster.set_up().launch().hosts
     other = cluster.submit("pause 1", "--gres=gpu:2", host="n2", user="bob").paused()
-    script = "srun $report; pause 1; . ./slurm_job_*_resize.sh; srun -N1 -n1 $report; pause 2"
+    script = """
+        srun $report; pause 1
+        scontrol update JobId=$SLURM_JOB_ID NumNodes=1; . ./slurm_job_*_resize.sh
+        srun -N1 -n1 $report; pause 2
+    """
     job = cluster.submit(script, "--nodes=2", "--gres=gpu:2", host="n[1-2]").paused()
     assert sorted(sorted(minors) for minors, _ in job.reports) == [[0, 1], [2, 3]]
     assert n2.leases()[job.id]["gpus"] == UUIDS[:2]
 
-    cluster.sh(f"cd {job.directory}; scontrol update JobId={job.id} NumNodes=1", user="alice")
+    job.resume()
     eventually(lambda: list(n2.leases()) == [other.id], "the lease on n2 to end")
-    assert job.resume().paused(2).reports[2:] == [({0, 1}, "0,1")]
+    assert job.paused(2).reports[2:] == [({0, 1}, "0,1")]
     assert list(n1.leases()) == [job.id] and n1.findings() == n2.findings() == {}
     following = cluster.submit("$report", "--gres=gpu:2", host="n2", user="bob")
     assert following.finished().reports == [({2, 3}, "0,1")]
