@@ -264,7 +264,9 @@ class Job:
     @property
     def output(self):
         path = f"{self.directory}/out"
-        return self.cluster.read(path) if self.cluster.exists(path) else ""
+        text = self.cluster.read(path) if self.cluster.exists(path) else ""
+        # 22.05's ends by moving to the root cgroup, and complains that a node's takes no process.
+        return re.sub(r"(?m)^slurmstepd\S*: error: .*cgroup.*\n", "", text)
 
     @property
     def reports(self):
