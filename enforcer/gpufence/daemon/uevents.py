@@ -34,7 +34,7 @@ def _listen(notify: Callable[[str | None], object]) -> None:
     from pyroute2.netlink.uevent import UeventSocket
 
     with UeventSocket() as events:
-        events.bind(groups=_KERNEL_GROUP)
+        super(UeventSocket, events).bind(groups=_KERNEL_GROUP)  # in 0.7 its own takes no group
         notify(None)  # for what happened before the bind
         while True:
             try:
