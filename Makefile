@@ -7,7 +7,7 @@ SOURCES := pyproject.toml setup.py $(wildcard hooks/slurm/*) \
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wstrict-prototypes -Werror
 PYTEST := $(BIN)/pytest --dist loadscope
 # They run by themselves, because each guest takes a whole core.
-IN_GUESTS := tests/schedulers/slurm
+IN_GUESTS := tests/schedulers/slurm/test_emulated.py
 export SLURM_VERSIONS ?= 24 26
 export PYTHONDONTWRITEBYTECODE := 1
 
@@ -77,8 +77,9 @@ build/apptainer/.ready: tests/debian/unpack tests/debian/relocate | unpackers
 build/slurm-22/.ready: SUITE := bookworm
 build/slurm-24/.ready: SUITE := trixie
 build/slurm-26/.ready: SUITE := forky
-build/slurm-%/.ready: tests/debian/unpack tests/debian/make-guest | unpackers
+build/slurm-%/.ready: tests/debian/unpack tests/debian/make-guest tests/debian/unified.c | unpackers
 	tests/debian/make-guest $(SUITE) $(@D) munge slurm-client slurmctld slurmd
+	$(CC) -std=c11 -O2 $(WARNINGS) -U_FORTIFY_SOURCE -shared -fPIC -o $(@D)/root/usr/lib/unified.so tests/debian/unified.c
 	@touch $@
 
 unpackers:

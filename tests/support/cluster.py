@@ -77,9 +77,6 @@ class Host(GuestNode):
         self.delegate("/")
         self.delegate("/system.slice")
 
-    def delegate(self, cgroup):
-        self.sh(f"echo +cpu +cpuset +memory >/sys/fs/cgroup{cgroup}/cgroup.subtree_control")
-
     def start_slurmd(self, *options, by_systemd=True):
         service = self.cgroup(f"/system.slice/slurmd.service{next(self._starts) or ''}")
         named = () if self.name == "lab" else ("-N", self.name)
@@ -142,8 +139,8 @@ class Host(GuestNode):
 
 
 class Cluster(Guest):
-    def __init__(self, version, **gpus_by_host):
-        super().__init__(f"slurm-{version}")
+    def __init__(self, version, emulated, **gpus_by_host):
+        super().__init__(f"slurm-{version}", emulated)
         self.version = version
         self._numbers = itertools.count()
         self._controller = None

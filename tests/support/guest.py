@@ -1,4 +1,4 @@
-"""A QEMU guest with a Debian kernel of its own, and simulated nodes inside it."""
+"""A Debian system of another release, in a container or under QEMU, and simulated nodes in it."""
 
 import io
 import pickle
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,23 +15,36 @@ import gpufence
 import gpufence_bpf
 import gpufence_hooks
 
-from .node import BIN, TESTS, UIDS, Node, until
+from .node import BIN, GPUFENCE, TESTS, UIDS, Node, until
 
 _PATIENCE_SECONDS = 180
 _PACKAGES = "/usr/lib/python3/dist-packages"
 # The tests' own paths hold in the guest too, where they lead to its Python.
 _BOOT = f"""#!/bin/sh -e
 echo lab >/proc/sys/kernel/hostname
-echo +cpu +cpuset +memory >/sys/fs/cgroup/cgroup.subtree_control
-mkdir -p /dev/shm
-mount -t tmpfs tmpfs /dev/shm
+ip link set lo up
+# getaddrinfo(3) finds nothing on a machine that has only 127.0.0.1.
+ip address add 192.0.2.1/32 dev lo
 for name in python python3 {Path(sys.executable).name}; do
     ln -sf /usr/bin/python3 '{BIN}'/$name
 done
 printf 'home = /usr/bin\\ninclude-system-site-packages = true\\n' >'{BIN.parent}/pyvenv.cfg'
-exec 3<>/dev/ttyS1
-stty raw -echo clocal <&3
-PATH='{BIN}':$PATH python -c 'from support.guest import serve; serve()' <&3 >&3
+PATH='{BIN}':$PATH exec python -c 'from support.guest import serve; serve()'
+"""
+# Runs on a simulated node, whose cgroups and namespaces the container takes over.
+_ENTER = """
+mkdir /run/root /run/upper /run/work
+mount -t tmpfs -o mode=755 root /run/root
+cd /run/root
+find "$1" -mindepth 1 -maxdepth 1 ! -name usr -exec cp -a -t . {} +
+mkdir -p usr boot/host
+mount -t overlay -o "lowerdir=$1/usr,upperdir=/run/upper,workdir=/run/work" usr usr
+tar -xf "$2"
+echo /usr/lib/unified.so >etc/ld.so.preload
+for each in dev proc sys; do mount --rbind /$each $each; done
+pivot_root . boot/host
+umount --lazy /boot/host
+exec env -i PATH=/usr/sbin:/usr/bin /boot/test
 """
 _ACCOUNTS = {"root": 0, "munge": 61010, "nobody": 65534, **UIDS}
 
@@ -38,55 +52,73 @@ _nodes = []  # in the guest
 
 
 def eventually(condition, what):
-    """Software emulation is slow, and each look takes its one processor from the work."""
-    return until(condition, what, _PATIENCE_SECONDS, pause=0.5)
+    """Under emulation each look takes the one processor from the work, so it rests as long."""
+
+    def look():
+        began = time.monotonic()
+        return condition() or time.sleep(min(time.monotonic() - began, 1))
+
+    return until(look, what, _PATIENCE_SECONDS, pause=0.1)
 
 
 class Guest(Node):
-    """It has no network, and its disk is thrown away."""
+    """It has no network, and its files are thrown away. Only QEMU gives it a kernel of its own."""
 
     until = staticmethod(eventually)
 
-    def __init__(self, name):
+    def __init__(self, name, emulated):
         image = TESTS.parent / "build" / name
         assert (image / ".ready").exists(), f"{image} is missing: run `make test`"
-        assert platform.machine() == "x86_64", "the guests are x86-64"
+        self.emulated, self.daemon = emulated, None
         self._scratch = tempfile.TemporaryDirectory(prefix="gpufence-guest-")
         self._console, payload = (Path(self._scratch.name, each) for each in ("console", "payload"))
+        self._console.touch()
         _write_payload(payload)
-        options = {
-            "-accel": "tcg",
-            "-cpu": "qemu64",
-            "-m": "1536",
-            "-display": "none",
-            "-nic": "none",
-            "-kernel": image / "kernel",
-            "-append": "root=/dev/nvme0n1 rootwait rw init=/init console=ttyS0 quiet panic=-1 "
-            "mitigations=off",
-        }
-        devices = [
-            *("-drive", f"file={image / 'disk'},format=raw,if=none,id=root,snapshot=on"),
-            *("-device", "nvme,serial=root,drive=root"),  # its driver needs no initrd
-            *("-drive", f"file={payload},format=raw,if=virtio"),
-            *("-serial", f"file:{self._console}"),
-            *("-chardev", "stdio,id=agent,signal=off", "-serial", "chardev:agent"),
-        ]
-        qemu = ["qemu-system-x86_64", "-nodefaults", "-no-reboot", *sum(options.items(), ())]
+        command = _qemu(image, payload, self._console) if emulated else _container(image, payload)
         self._agent = subprocess.Popen(
-            ["setpriv", "--pdeathsig", "KILL", *qemu, *devices],
+            ["setpriv", "--pdeathsig", "KILL", *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
-        self.daemon = None
         try:
             pickle.load(self._agent.stdout)
         except EOFError:
             raise AssertionError(f"the guest did not boot:\n{self._console.read_text()}") from None
+        self.delegate("/")
 
     def __exit__(self, *_):
-        self._agent.kill()
-        self._agent.communicate()
+        if self.emulated:
+            self._agent.kill()
+        super().__exit__()
         self._scratch.cleanup()
+
+
+def _container(image, payload):
+    simulate = [GPUFENCE, "sim", "--no-daemon", "--node", "host", "--"]
+    enter = ["sh", "-ec", _ENTER, "enter", image / "root", payload]
+    return ["unshare", "--net", "--uts", "--ipc", *simulate, *enter]
+
+
+def _qemu(image, payload, console):
+    assert platform.machine() == "x86_64", "the guests are x86-64"
+    options = {
+        "-accel": "tcg",
+        "-cpu": "qemu64",
+        "-m": "1536",
+        "-display": "none",
+        "-nic": "none",
+        "-kernel": image / "kernel",
+        "-append": "root=/dev/nvme0n1 rootwait rw init=/init console=ttyS0 quiet panic=-1 "
+        "mitigations=off",
+    }
+    devices = [
+        *("-drive", f"file={image / 'disk'},format=raw,if=none,id=root,snapshot=on"),
+        *("-device", "nvme,serial=root,drive=root"),  # its driver needs no initrd
+        *("-drive", f"file={payload},format=raw,if=virtio"),
+        *("-serial", f"file:{console}"),
+        *("-chardev", "stdio,id=agent,signal=off", "-serial", "chardev:agent"),
+    ]
+    return ["qemu-system-x86_64", "-nodefaults", "-no-reboot", *sum(options.items(), ()), *devices]
 
 
 class GuestNode(Node):

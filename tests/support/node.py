@@ -162,6 +162,14 @@ class Node:
         self.call(os.makedirs, f"/sys/fs/cgroup{path}", exist_ok=True)
         return path
 
+    def delegate(self, cgroup):
+        """The controllers that Slurm uses, if cgroup v1 has not taken them."""
+        folder = f"/sys/fs/cgroup{cgroup}"
+        present = {"cpu", "cpuset", "memory"} & set(
+            self.read(f"{folder}/cgroup.controllers").split()
+        )
+        self.sh(f"echo {' '.join(f'+{each}' for each in present)} >{folder}/cgroup.subtree_control")
+
     def configure(self, text):
         self.write("/etc/gpufence/gpufence.toml", text)
 
