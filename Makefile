@@ -7,7 +7,7 @@ SOURCES := pyproject.toml setup.py $(wildcard hooks/slurm/*) \
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wstrict-prototypes -Werror
 PYTEST := $(BIN)/pytest --dist loadscope
 # They run by themselves, because each guest takes a whole core.
-IN_GUESTS := tests/schedulers/slurm/test_emulated.py
+IN_GUESTS := tests/vm tests/schedulers/slurm/test_emulated.py
 export SLURM_VERSIONS ?= 24 26
 export PYTHONDONTWRITEBYTECODE := 1
 
@@ -18,12 +18,12 @@ demo: root $(VENV)/.installed
 
 # TESTS narrows the run: sudo make test TESTS='tests/kernel -k disarm'
 test: root $(VENV)/.dev build/htcondor-23/.ready build/htcondor-25/.ready build/apptainer/.ready \
-		$(SLURM_VERSIONS:%=build/slurm-%/.ready)
+		build/promtool/.ready $(SLURM_VERSIONS:%=build/slurm-%/.ready)
 	@packaging/apt-ensure iproute2 procps qemu-system-x86 util-linux
 ifdef TESTS
 	$(PYTEST) --numprocesses 2 $(TESTS)
 else
-	$(PYTEST) --numprocesses 3 --ignore $(IN_GUESTS)
+	$(PYTEST) --numprocesses 3 $(IN_GUESTS:%=--ignore %)
 	$(PYTEST) --numprocesses 2 $(IN_GUESTS)
 endif
 
@@ -72,6 +72,10 @@ build/apptainer/.ready: tests/debian/unpack tests/debian/relocate | unpackers
 	tests/debian/relocate $(@D) /run/apptainer
 	ln -rs $(@D)/etc $(@D)/var $(@D)/usr
 	ln -rs $(@D)/etc $(@D)/var $(@D)/usr/lib
+	@touch $@
+
+build/promtool/.ready: tests/debian/unpack | unpackers
+	tests/debian/unpack trixie $(@D) promtool
 	@touch $@
 
 build/slurm-22/.ready: SUITE := bookworm

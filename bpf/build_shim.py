@@ -10,13 +10,17 @@ ffi.cdef("""
     #define BPF_MAP_UPDATE_ELEM ...
     #define BPF_MAP_DELETE_ELEM ...
     #define BPF_MAP_GET_NEXT_KEY ...
+    #define BPF_F_QUERY_EFFECTIVE ...
+    #define BPF_F_ALLOW_MULTI ...
 
-    struct bpf_map_info { uint32_t type, key_size, value_size; ...; };
+    struct bpf_map_info { uint32_t type, id, key_size, value_size; ...; };
+    struct bpf_prog_info { uint32_t id, nr_map_ids; uint64_t map_ids; char name[...]; ...; };
 
     int map_create(const char *, uint32_t, uint32_t, uint32_t, uint32_t);
     int map_element(int, int, const void *, void *);
     int device_program_load(const char *, const void *, uint32_t, const char *, char *, uint32_t);
-    int device_programs_in_effect(int, uint32_t *, uint32_t);
+    int device_programs(int, uint32_t, uint32_t *, uint32_t, uint32_t *);
+    int program_open(uint32_t);
     int device_link_create(int, int);
     int link_update(int, int);
     int link_detach(int);

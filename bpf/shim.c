@@ -67,16 +67,28 @@ static int device_program_load(const char *name, const void *code, uint32_t inst
 }
 
 /* Returns how many ids it wrote. */
-static int device_programs_in_effect(int cgroup, uint32_t *ids, uint32_t capacity)
+static int device_programs(int cgroup, uint32_t query_flags, uint32_t *ids, uint32_t capacity,
+			   uint32_t *attach_flags)
 {
 	ZEROED_ATTR(attr);
 
 	attr.bpf.query.target_fd = (uint32_t)cgroup;
 	attr.bpf.query.attach_type = BPF_CGROUP_DEVICE;
-	attr.bpf.query.query_flags = BPF_F_QUERY_EFFECTIVE;
+	attr.bpf.query.query_flags = query_flags;
 	attr.bpf.query.prog_ids = address(ids);
 	attr.bpf.query.prog_cnt = capacity;
-	return bpf(BPF_PROG_QUERY, &attr) < 0 ? -1 : (int)attr.bpf.query.prog_cnt;
+	if (bpf(BPF_PROG_QUERY, &attr) < 0)
+		return -1;
+	*attach_flags = attr.bpf.query.attach_flags;
+	return (int)attr.bpf.query.prog_cnt;
+}
+
+static int program_open(uint32_t id)
+{
+	ZEROED_ATTR(attr);
+
+	attr.bpf.prog_id = id;
+	return bpf(BPF_PROG_GET_FD_BY_ID, &attr);
 }
 
 static int device_link_create(int program, int cgroup)

@@ -17,6 +17,7 @@ ffi.cdef("""
     int effective_access(const char *, int);
     int64_t cached_character_device(int, const char *);
     int compare_descriptor_tables(int, int);
+    int open_cgroup(int, uint64_t);
 """)
 ffi.set_source(
     "gpufence.node._linux",
@@ -24,6 +25,7 @@ ffi.set_source(
     #include <fcntl.h>
     #include <linux/kcmp.h>
     #include <sched.h>
+    #include <string.h>
     #include <sys/fsuid.h>
     #include <sys/inotify.h>
     #include <sys/mount.h>
@@ -58,6 +60,19 @@ ffi.set_source(
     static int compare_descriptor_tables(int one, int other)
     {
         return (int)syscall(__NR_kcmp, one, other, KCMP_FILES, 0UL, 0UL);
+    }
+
+    /* A cgroup's id is its file handle. */
+    static int open_cgroup(int mount, uint64_t id)
+    {
+        enum { FILEID_KERNFS = 0xfe };
+        union {
+            struct file_handle handle;
+            char room[sizeof(struct file_handle) + sizeof(id)];
+        } name = { .handle = { .handle_bytes = sizeof(id), .handle_type = FILEID_KERNFS } };
+
+        memcpy(name.handle.f_handle, &id, sizeof(id));
+        return open_by_handle_at(mount, &name.handle, O_PATH | O_DIRECTORY | O_CLOEXEC);
     }
     """,
 )

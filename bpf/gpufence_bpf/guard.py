@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import resource
-from collections.abc import Iterator
 from pathlib import Path
 
 from . import program, syscalls
@@ -13,16 +12,24 @@ from .errors import BpfError
 from .features import Features
 from .maps import SPECS, Map, MapSpec
 from .program import Policy
+from .syscalls import closing
 
+PROGRAM_NAME = "gpufence"
 LINK_PIN = "guard"
 _TRIAL_CGROUP = "gpufence-trial"
+
+
+class AttachedElsewhereError(BpfError):
+    def __init__(self, message: str, cgroup_id: int) -> None:
+        super().__init__(message)
+        self.cgroup_id = cgroup_id
 
 
 class Guard:
     """Adopts whatever is pinned in a directory. Changes nothing until it is told to."""
 
     def __init__(self, pins: Path, root_cgroup: Path) -> None:
-        _raise_memlock_limit()
+        raise_memlock_limit()
         self._pins = pins
         self._root = root_cgroup
         self._maps = {spec.name: Map(spec, pins) for spec in SPECS}
@@ -30,9 +37,10 @@ class Guard:
         self._link = syscalls.open_pinned(pins / LINK_PIN)
         # From another cgroup namespace, every cgroup in the maps would seem to be gone.
         if self._attached_to() and not self.armed:
-            raise BpfError(
+            raise AttachedElsewhereError(
                 f"the guard in {pins} is attached to another cgroup than {root_cgroup}: "
-                "run this in the cgroup namespace where it was armed"
+                "run this in the cgroup namespace where it was armed",
+                self._attached_to(),
             )
 
     def map(self, spec: MapSpec) -> Map:
@@ -42,16 +50,26 @@ class Guard:
     def armed(self) -> bool:
         return self._attached_to() == self._root.stat().st_ino
 
-    def arm(self, policy: Policy, features: Features) -> None:
-        """Attach the program, or swap it in atomically where a guard is already attached."""
+    @property
+    def program_id(self) -> int | None:
+        """Of the program that the link runs now, which whoever can open the pin can swap."""
+        return None if self._link is None else syscalls.link_info(self._link).program_id
+
+    @property
+    def map_ids(self) -> frozenset[int]:
+        return frozenset(syscalls.map_id(table.fd) for table in self._maps.values())
+
+    def arm(self, policy: Policy, features: Features) -> int:
+        """Attach the program, or swap it in atomically where one is attached. Returns its id."""
         fds = {name: table.fd for name, table in self._maps.items()}
         code = assemble(program.build(policy, features), fds)
-        with _closing(syscalls.program_load("gpufence", code)) as program_fd:
+        with closing(syscalls.program_load(PROGRAM_NAME, code)) as program_fd:
             if self._link is not None and self.armed:
                 syscalls.link_update(self._link, program_fd)
             else:
                 self._attach(program_fd)
-        self.pin()
+            self.pin()
+            return syscalls.program_info(program_fd).id
 
     def pin(self) -> None:
         """Pin whatever is not pinned. The link goes last: it is what a reader looks for."""
@@ -73,7 +91,7 @@ class Guard:
     def _attach(self, program_fd: int) -> None:
         self._check_that_others_stay_in_effect(program_fd)
         (self._pins / LINK_PIN).unlink(missing_ok=True)  # a detached link cannot be revived
-        with _closing(os.open(self._root, os.O_DIRECTORY)) as root_fd:
+        with closing(os.open(self._root, os.O_DIRECTORY)) as root_fd:
             link = _create_link(program_fd, root_fd)
         if self._link is not None:
             os.close(self._link)
@@ -88,9 +106,9 @@ class Guard:
         trial = self._root / _TRIAL_CGROUP
         trial.mkdir(exist_ok=True)
         try:
-            with _closing(os.open(trial, os.O_DIRECTORY)) as trial_fd:
+            with closing(os.open(trial, os.O_DIRECTORY)) as trial_fd:
                 before = set(syscalls.programs_in_effect(trial_fd))
-                with _closing(_create_link(program_fd, trial_fd)):
+                with closing(_create_link(program_fd, trial_fd)):
                     lost = before.difference(syscalls.programs_in_effect(trial_fd))
         finally:
             trial.rmdir()
@@ -106,7 +124,7 @@ def remove(pins: Path) -> bool:
     link = syscalls.open_pinned(pins / LINK_PIN)
     attached = False
     if link is not None:
-        with _closing(link):
+        with closing(link):
             attached = syscalls.link_info(link).cgroup_id != 0
             syscalls.link_detach(link)  # unpinning is not enough while a daemon holds it open
     with contextlib.suppress(FileNotFoundError):
@@ -129,17 +147,9 @@ def _create_link(program_fd: int, cgroup_fd: int) -> int:
         raise
 
 
-def _raise_memlock_limit() -> None:
+def raise_memlock_limit() -> None:
     # Before Linux 5.11 maps count against it. A refusal matters only if a map then fails.
     hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     for limit in (hard, resource.RLIM_INFINITY):
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limit))
-
-
-@contextlib.contextmanager
-def _closing(fd: int) -> Iterator[int]:
-    try:
-        yield fd
-    finally:
-        os.close(fd)

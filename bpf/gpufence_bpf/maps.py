@@ -32,7 +32,7 @@ LEASED = MapSpec("leased", struct.Struct("=Q"), 4096)  # cgroup id
 WATCHED = MapSpec("watched", struct.Struct("=Q"), 4096)  # cgroup id
 EXEMPT_CGROUPS = MapSpec("exempt_cgroups", struct.Struct("=Q"), 1024)  # cgroup id
 EXEMPT_UIDS = MapSpec("exempt_uids", struct.Struct("=I"), 1024)  # uid
-# cgroup id, major, minor, real uid: a count
+# The lease's cgroup id or else the caller's, major, minor, real uid: a count
 DENIALS = MapSpec("denials", struct.Struct("=QIII4x"), 4096, _LRU_HASH)
 SPECS = (GRANTS, LEASED, WATCHED, EXEMPT_CGROUPS, EXEMPT_UIDS, DENIALS)
 

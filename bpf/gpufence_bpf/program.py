@@ -28,6 +28,9 @@ from .maps import DENIALS, EXEMPT_CGROUPS, EXEMPT_UIDS, GRANTS, LEASED, WATCHED,
 # Ancestors are searched from the root down, so this bounds how deep a lease's own cgroup
 # may lie, and not how deep a job may go below it.
 MAX_LEVELS = 64
+# The real gid of a process that only asks what another could open. It changes no verdict, and keeps
+# the denial from being counted against that process.
+PROBE_GID = 0x7FFF_FFFE
 
 R0, R1, R2, R3, R4 = Register.R0, Register.R1, Register.R2, Register.R3, Register.R4
 FP = Register.FP
@@ -67,16 +70,13 @@ def build(policy: Policy, features: Features) -> list[Line]:
         Comment("2. granted to the caller's cgroup or an ancestor: allow"),
         *_if_any_ancestor_in(GRANTS, "allow", walk),
         Comment("3. inside a lease: deny, root included; a watched lease is only counted"),
-        *_if_any_ancestor_in(LEASED, "count", walk),
-        *_if_any_ancestor_in(WATCHED, "count_and_allow", walk),
+        *_if_any_ancestor_in(LEASED, "count_in_lease", walk),
+        *_if_any_ancestor_in(WATCHED, "count_in_watched_lease", walk),
         move(VERDICT, ALLOW if policy.audit else DENY),
         Comment("4. in an exempt cgroup, or both real and filesystem uid exempt: allow"),
         *_if_any_ancestor_in(EXEMPT_CGROUPS, "allow", walk),
         *_allow_exempt_user(features),
         Comment("5. count it, and deny unless auditing"),
-        jump("count"),
-        Label("count_and_allow"),
-        move(VERDICT, ALLOW),
         *_count_denial(),
         move(R0, VERDICT),
         leave(),
@@ -167,8 +167,15 @@ def _count_denial() -> Iterator[Line]:
     yield Label("count")
     yield call(Helper.GET_CURRENT_CGROUP_ID)
     yield store(Size.U64, FP, KEY_CGROUP, R0)
+    yield jump("count_in_lease")
+    yield Label("count_in_watched_lease")
+    yield move(VERDICT, ALLOW)
+    # The search has left the lease's cgroup in the key, so a job's sub-cgroups add no entries.
+    yield Label("count_in_lease")
     yield call(Helper.GET_CURRENT_UID_GID)
     yield store(Size.U32, FP, KEY_UID, R0)
+    yield compute(R0, ">>=", 32)
+    yield jump_if(R0, "==", PROBE_GID, "counted")
     yield store(Size.U32, FP, KEY_PADDING, 0)
     yield from _look_up(DENIALS, KEY_CGROUP)
     yield jump_if(R0, "!=", 0, "increment")

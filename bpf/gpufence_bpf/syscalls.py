@@ -1,9 +1,11 @@
 """bpf(2) as functions that raise BpfError. Objects are plain file descriptors."""
 
+import contextlib
 import errno
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ._shim import ffi, lib
 from .errors import BpfError
@@ -13,6 +15,7 @@ INSTRUCTION_SIZE = 8
 _LICENSE = b"Dual BSD/GPL"
 _VERIFIER_LOG_SIZE = 1 << 22
 _MAX_PROGRAMS_IN_EFFECT = 1024
+_MAX_MAPS_OF_A_PROGRAM = 64
 
 
 class MapShape(NamedTuple):
@@ -21,9 +24,28 @@ class MapShape(NamedTuple):
     value_size: int
 
 
+class ProgramInfo(NamedTuple):
+    id: int
+    name: str
+    map_ids: frozenset[int]
+
+
+class Attached(NamedTuple):
+    program_ids: list[int]
+    allows_others: bool  # a link may join them, and they stay in effect
+
+
 class LinkInfo(NamedTuple):
     program_id: int
     cgroup_id: int  # 0 once detached
+
+
+@contextlib.contextmanager
+def closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
 
 
 def _checked(result: int, action: str) -> int:
@@ -43,10 +65,19 @@ def map_create(name: str, shape: MapShape, max_entries: int) -> int:
     return _checked(lib.map_create(name.encode(), *shape, max_entries), f"create the map {name}")
 
 
-def map_shape(fd: int) -> MapShape:
+def _map_info(fd: int) -> Any:
     info = ffi.new("struct bpf_map_info *")
     _checked(lib.object_info(fd, info, ffi.sizeof(info[0])), "describe a map")
+    return info
+
+
+def map_shape(fd: int) -> MapShape:
+    info = _map_info(fd)
     return MapShape(info.type, info.key_size, info.value_size)
+
+
+def map_id(fd: int) -> int:
+    return int(_map_info(fd).id)
 
 
 def map_lookup(fd: int, key: bytes, value_size: int) -> bytes | None:
@@ -87,11 +118,36 @@ def program_load(name: str, code: bytes) -> int:
     raise BpfError(f"bpf(2) cannot load the program {name}: {os.strerror(cause)}{detail}", cause)
 
 
+def program_open(program_id: int) -> int | None:
+    fd: int = lib.program_open(program_id)
+    return fd if _found(fd, f"open program {program_id}") else None
+
+
+def program_info(fd: int) -> ProgramInfo:
+    """It asks for no instructions, which JIT hardening can forbid."""
+    maps = ffi.new("uint32_t[]", _MAX_MAPS_OF_A_PROGRAM)
+    room = {"nr_map_ids": len(maps), "map_ids": int(ffi.cast("uintptr_t", maps))}
+    info = ffi.new("struct bpf_prog_info *", room)
+    _checked(lib.object_info(fd, info, ffi.sizeof(info[0])), "describe a program")
+    name = ffi.string(info.name).decode(errors="replace")
+    return ProgramInfo(info.id, name, frozenset(maps[0 : min(info.nr_map_ids, len(maps))]))
+
+
 def programs_in_effect(cgroup_fd: int) -> list[int]:
     """The ids of the device programs that run for a cgroup, its ancestors' included."""
-    ids = ffi.new("uint32_t[]", _MAX_PROGRAMS_IN_EFFECT)
-    count = _checked(lib.device_programs_in_effect(cgroup_fd, ids, len(ids)), "list programs")
-    return list(ids[0:count])
+    return _query(cgroup_fd, lib.BPF_F_QUERY_EFFECTIVE).program_ids
+
+
+def programs_attached(cgroup_fd: int) -> Attached:
+    """To this very cgroup."""
+    return _query(cgroup_fd, 0)
+
+
+def _query(cgroup_fd: int, query_flags: int) -> Attached:
+    ids, flags = ffi.new("uint32_t[]", _MAX_PROGRAMS_IN_EFFECT), ffi.new("uint32_t *")
+    result = lib.device_programs(cgroup_fd, query_flags, ids, len(ids), flags)
+    count = _checked(result, "list programs")
+    return Attached(list(ids[0:count]), not count or bool(flags[0] & lib.BPF_F_ALLOW_MULTI))
 
 
 def link_create(program_fd: int, cgroup_fd: int) -> int:

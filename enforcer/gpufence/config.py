@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import json
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -19,6 +20,7 @@ else:
 
 MAX_SECONDS = 86400
 
+_MOST_LOG_MEGABYTES = 4096
 _USER_NAME = re.compile(r"(?!\d+$)[^\s,;:]+")
 
 
@@ -31,6 +33,7 @@ class Config:
     grace_seconds: float = 30
     kill_seconds: float = 10
     amd_gpus: tuple[str, ...] | str = "headless"
+    log_megabytes: int = 128
 
 
 def _is_seconds(value: object) -> bool:
@@ -75,6 +78,10 @@ _KEYS: dict[str, tuple[Callable[[object], bool], str]] = {
         lambda value: value == "headless" or _list_of(_is_address)(value),
         '"headless", or a list of PCI addresses, such as ["0000:c1:00.0"]',
     ),
+    "log_megabytes": (
+        lambda value: type(value) is int and 1 <= value <= _MOST_LOG_MEGABYTES,
+        f"a whole number from 1 to {_MOST_LOG_MEGABYTES}",
+    ),
     "handover.grace_seconds": _SECONDS,
     "handover.kill_seconds": _SECONDS,
 }
@@ -102,6 +109,16 @@ def as_table(config: Config) -> dict[str, Any]:
         section, _, name = key.rpartition(".")
         (table.setdefault(section, {}) if section else table)[name] = getattr(config, name)
     return table
+
+
+def as_line(key: str, value: object) -> str:
+    """As it would stand in the file."""
+    return f"{key} = {json.dumps(value, ensure_ascii=False)}"
+
+
+def changes(old: Config, new: Config) -> list[str]:
+    values = ((key, getattr(old, _last_part(key)), getattr(new, _last_part(key))) for key in _KEYS)
+    return [as_line(key, after) for key, before, after in values if before != after]
 
 
 def _decode(data: bytes) -> str:

@@ -1,13 +1,15 @@
 """The off switch. It needs no daemon, and signals no job."""
 
 import asyncio
+import contextlib
 import os
 
-from . import store
+from . import paths, store, trail
 from .errors import GpufenceError, NodeError, describe, warn
 from .fence import remove_guard
 from .model import Lease
 from .schedulers.htcondor import offline
+from .trail import writer
 
 
 def disarm() -> tuple[bool, list[Lease]]:
@@ -17,6 +19,9 @@ def disarm() -> tuple[bool, list[Lease]]:
     store.make_run_directory()
     store.write_mode(store.DISARMED)  # first, or a running daemon would arm it again
     was_armed = remove_guard()
+    with contextlib.suppress(OSError):
+        record = trail.new("disarm", "disarmed: nothing is fenced until the daemon next starts", {})
+        writer.append(paths.AUDIT_LOG, trail.encode(record))
     try:
         ledger = store.load_ledger()
     except GpufenceError as error:

@@ -54,6 +54,7 @@ class Lease:
     leftovers: tuple[ProcessId, ...] = ()  # earlier jobs' processes, dying in its cgroup
     state: State = State.LEASED
     killed: tuple[ProcessId, ...] | None = None  # who had not yet died after its one kill
+    began: float = 0  # Unix time; for an adopted job, when it was found
 
     @property
     def identity(self) -> Identity:

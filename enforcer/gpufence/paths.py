@@ -12,6 +12,8 @@ LEDGER = RUN / "ledger.json"
 MODE = RUN / "mode"  # enforce, audit or disarmed: what hooks need while the daemon is down
 LEASED_CGROUPS = RUN / "leased-cgroups"  # their ids, for a job that lands in a reused one
 FAILURE = RUN / "failure"  # why the daemon last failed to start
+PROGRAM = RUN / "program.json"  # which program the daemon gave the guard, and what that fences
+DENIALS = RUN / "denials.json"  # the kernel's counts, as far as the audit trail has them
 UNFENCED = RUN / "unfenced"  # hooks have passed jobs through, and nobody has adopted them yet
 RUN_CGROUPS = RUN / "run-cgroups"  # made for `gpufence run`, and so ours to remove
 HTCONDOR_OFFLINE = RUN / "htcondor-offline"  # included by the startd's configuration
@@ -19,3 +21,7 @@ SLURM_SETUPS = RUN / "slurm-setups.json"  # what each slurmd loaded, which its f
 
 STATE = Path("/var/lib/gpufence")
 QUARANTINES = STATE / "quarantines.json"  # admins' own, which outlive a reboot
+
+LOGS = Path("/var/log/gpufence")
+AUDIT_LOG = LOGS / "audit.jsonl"
+DENIAL_LOG = LOGS / "denials.jsonl"  # apart, so that nothing that a user repeats displaces a lease

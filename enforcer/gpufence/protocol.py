@@ -27,6 +27,21 @@ class Status:
 
 
 @dataclass(frozen=True)
+class OwnGrants:
+    """What the kernel's maps say of the caller's own leases."""
+
+
+@dataclass(frozen=True)
+class Reload:
+    pass
+
+
+@dataclass(frozen=True)
+class FlushLog:
+    """Puts the denials that have been counted so far on record."""
+
+
+@dataclass(frozen=True)
 class FenceHtcondorJob:
     """It has no fields, because nothing that a job says is believed."""
 
@@ -153,6 +168,9 @@ class ResumeGpu:
 
 Request = (
     Status
+    | OwnGrants
+    | Reload
+    | FlushLog
     | FenceHtcondorJob
     | WatchHtcondorAd
     | SlurmProlog
@@ -169,6 +187,9 @@ Reply = dict[str, Any]
 
 _OPERATIONS: dict[str, type[Request]] = {
     "status": Status,
+    "own-grants": OwnGrants,
+    "reload": Reload,
+    "flush-log": FlushLog,
     "fence-htcondor-job": FenceHtcondorJob,
     "watch-htcondor-ad": WatchHtcondorAd,
     "slurm-prolog": SlurmProlog,

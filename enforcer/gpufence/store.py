@@ -39,6 +39,10 @@ def is_disarmed() -> bool:
     return _read_line(paths.MODE) == DISARMED
 
 
+def is_audit() -> bool:
+    return _read_line(paths.MODE) == "audit"
+
+
 def write_failure(reason: str) -> None:
     replace_file(paths.FAILURE, f"{reason}\n", 0o644)
 

@@ -42,6 +42,8 @@ class Command(click.Command):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click keeps quiet about it
+        except click.UsageError as error:
+            _fail_on_usage(error, ctx, self.usage_code)
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
         except (GpufenceError, OSError) as error:

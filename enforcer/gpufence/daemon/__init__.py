@@ -13,16 +13,16 @@ from pathlib import Path
 from .. import paths, store
 from ..config import Config
 from ..config import load as load_config
-from ..errors import GpufenceError, NodeError, describe
+from ..errors import ConfigError, GpufenceError, NodeError, describe
 from ..fence import Fence
 from ..node.cgroups import Hierarchy
 from ..schedulers import Scheduler
 from ..schedulers.htcondor import Htcondor
 from ..schedulers.slurm import Slurm
 from .adoption import Adoption
+from .chronicle import chronicle
 from .denials import DenialLog
-from .events import logging_errors
-from .exemptions import ExemptUsers
+from .events import in_background, logging_errors
 from .handover import Handovers
 from .hardware import hardware
 from .htcondor_jobs import HtcondorJobs
@@ -33,6 +33,7 @@ from .negotiation import Negotiator
 from .recovery import recover_ledger
 from .server import listening
 from .service import Service
+from .settings import Settings
 from .slurm_health import SlurmHealth
 from .slurm_jobs import SlurmJobs
 from .status import StatusReport
@@ -48,6 +49,7 @@ def run(config_file: Path) -> None:
     """Until SIGTERM or SIGINT. However it ends, the guard stays armed."""
     if os.geteuid() != 0:
         raise NodeError("the daemon must run as root")
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     store.make_run_directory()
     _become_the_only_daemon()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -56,7 +58,7 @@ def run(config_file: Path) -> None:
     try:
         config = load_config(config_file)
         store.write_mode(config.mode)
-        asyncio.run(_serve(config))
+        asyncio.run(_serve(config, config_file))
     except (GpufenceError, OSError) as error:
         with contextlib.suppress(OSError):
             store.write_failure(describe(error))  # for the log of each job that is refused
@@ -75,70 +77,73 @@ def _become_the_only_daemon() -> None:
     os.write(lock, f"{os.getpid()}\n".encode())
 
 
-async def _serve(config: Config) -> None:
+async def _serve(config: Config, config_file: Path) -> None:
     hierarchy = Hierarchy.find()
     fence = Fence(hierarchy)
     hardware.configure(config.amd_gpus)
     htcondor, slurm = Htcondor(hierarchy), Slurm(hierarchy)
     schedulers: dict[str, Scheduler] = {htcondor.name: htcondor, slurm.name: slurm}
     keeper = Keeper(config, hierarchy, fence, await recover_ledger(hierarchy, fence))
-    exempt_users = ExemptUsers(config.exempt_users, fence.rules().exemptions.uids)
+    chronicle.megabytes, chronicle.leases = config.log_megabytes, keeper.ledger
     inspector = Inspector(keeper, schedulers.values())
-    teardowns = Teardowns(config, hierarchy, keeper, inspector, schedulers)
-    handovers = Handovers(hierarchy, keeper, schedulers, teardowns.longest_seconds)
-    adoptions = {each: Adoption(config, hierarchy, keeper, each) for each in schedulers.values()}
+    teardowns = Teardowns(hierarchy, keeper, inspector, schedulers)
+    handovers = Handovers(hierarchy, keeper, schedulers)
+    adoptions = {each: Adoption(hierarchy, keeper, each) for each in schedulers.values()}
     negotiators = {
-        each: Negotiator(config, hierarchy, keeper, handovers, each, adoption)
+        each: Negotiator(hierarchy, keeper, handovers, each, adoption)
         for each, adoption in adoptions.items()
     }
-    liaison = Liaison(config, keeper, htcondor)
+    liaison = Liaison(keeper, htcondor)
     htcondor_jobs = HtcondorJobs(
         hierarchy, keeper, htcondor, adoptions[htcondor], negotiators[htcondor], liaison
     )
     health = SlurmHealth(keeper, slurm)
     slurm_jobs = SlurmJobs(
-        config, hierarchy, keeper, teardowns, slurm, adoptions[slurm], negotiators[slurm], health
+        hierarchy, keeper, teardowns, slurm, adoptions[slurm], negotiators[slurm], health
     )
-    warnings = [liaison.warnings, health.warnings]
-    status = StatusReport(config, hierarchy, fence, keeper, exempt_users, inspector, warnings)
-    answerers = (htcondor_jobs, slurm_jobs, liaison, status)
-    service = Service(config, hierarchy, keeper, handovers, teardowns, inspector, *answerers)
-
-    keeper.exempt_uids = await exempt_users.resolve()
-    node_was_open = not fence.armed or paths.UNFENCED.exists()
-    for adoption in adoptions.values():
-        await adoption.start(node_was_open)
-    keeper.start()
-    if keeper.enforcing:
-        paths.UNFENCED.unlink(missing_ok=True)
-    denials = DenialLog(fence)
-    paths.FAILURE.unlink(missing_ok=True)
+    denials = DenialLog(hierarchy, fence, keeper)
+    settings = Settings(
+        config_file, hierarchy, keeper, handovers, inspector, adoptions.values(), denials
+    )
+    status = StatusReport(fence, keeper, settings, inspector, [liaison.warnings, health.warnings])
+    answerers = (htcondor_jobs, slurm_jobs, liaison, status, settings, denials)
+    service = Service(hierarchy, keeper, handovers, teardowns, inspector, *answerers)
 
     async def tick() -> None:
-        keeper.exempt_uids = await exempt_users.resolve()
+        await settings.resolve_users()
         keeper.reconcile()
-        denials.report_new()
 
-    stop = asyncio.Event()
+    async def reload() -> None:
+        with contextlib.suppress(ConfigError):  # it is in the log already
+            await settings.reload()
+
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        loop.add_signal_handler(number, stop.set)
 
     async with contextlib.aclosing(inspector), contextlib.aclosing(hardware):
-        await inspector.start()
+        await settings.start(node_was_open=not fence.armed or paths.UNFENCED.exists())
+        paths.FAILURE.unlink(missing_ok=True)
+        loop.add_signal_handler(signal.SIGHUP, lambda: in_background(reload()))
         async with listening(service.handle):
             ancestors = "a BTF walk" if fence.walks_ancestors else "the kernel's helper"
-            log.info(
-                "armed on %s in %s mode; ancestors from %s", hierarchy.root, config.mode, ancestors
+            chronicle.started(
+                f"armed on {hierarchy.root} in {config.mode} mode; ancestors from {ancestors}",
+                config.mode,
             )
             for warning in status.warnings():
                 log.warning("%s", warning)
             hardware.watch()
             # Each by itself, so that a slow scan or scheduler stops no other.
-            ticks = (tick, hardware.tick, inspector.tick, *(a.tick for a in adoptions.values()))
-            work = (*map(_repeat, ticks), stop.wait())
+            ticks: list[Callable[[], Awaitable[None]]]
+            ticks = [tick, denials.report, hardware.tick, inspector.tick]
+            ticks += (adoption.tick for adoption in adoptions.values())
             with contextlib.closing(handovers):
-                await next(asyncio.as_completed(work))  # a timer ends only with a bug
-    log.info("stopped; the guard stays as it is")
+                # A timer ends only with a bug.
+                await next(asyncio.as_completed((*map(_repeat, ticks), stop.wait())))
+    with logging_errors():
+        await denials.report(everything=True)
+    chronicle.record("stop", "stopped; the guard stays as it is")
 
 
 async def _repeat(work: Callable[[], Awaitable[None]]) -> None:

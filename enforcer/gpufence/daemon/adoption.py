@@ -8,7 +8,6 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ..config import Config
 from ..errors import RefusedError, SchedulerError
 from ..ledger import obstacles
 from ..model import Cgroup, Identity, Lease, State
@@ -17,6 +16,7 @@ from ..node.cgroups import Hierarchy
 from ..node.members import find_daemon, members
 from ..schedulers import Assignment, Job, Scheduler, Standing, Verdict, job_members
 from . import users
+from .chronicle import chronicle
 from .events import logging_errors
 from .hardware import hardware
 from .keeper import Keeper
@@ -29,10 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Adoption:
-    def __init__(
-        self, config: Config, hierarchy: Hierarchy, keeper: Keeper, scheduler: Scheduler
-    ) -> None:
-        self._config = config
+    def __init__(self, hierarchy: Hierarchy, keeper: Keeper, scheduler: Scheduler) -> None:
         self._hierarchy = hierarchy
         self._keeper = keeper
         self._ledger = keeper.ledger
@@ -44,6 +41,7 @@ class Adoption:
 
     async def start(self, node_was_open: bool) -> None:
         """Before the guard is armed. On a node that was closed, a job with no lease gets none."""
+        self._is_starting = True
         if node_was_open or any(lease.origin == "recovered" for lease in self._ledger):
             for job in self._scheduler.running_jobs():
                 with contextlib.suppress(RefusedError):
@@ -81,7 +79,9 @@ class Adoption:
             elif standing and standing.verdict is Verdict.IS_UNKNOWN:
                 self._unknown_since[lease.identity] = since.get(lease.identity, now)
                 # It takes two answers in a row, and the grace.
-                is_due = now - since.get(lease.identity, math.inf) >= self._config.grace_seconds
+                is_due = (
+                    now - since.get(lease.identity, math.inf) >= self._keeper.config.grace_seconds
+                )
                 if is_due and self._keeper.kills(lease):
                     self._end(lease, "its scheduler no longer knows it")
 
@@ -159,7 +159,7 @@ class Adoption:
             tuple(g for g in await hardware.gpus() if not g.mig),
         )
         name = f"adopted-{job.owner.pid if job.owner else job.cgroup.id}"
-        return Lease(name, "", uid, user, gpus, (job.cgroup,), enforced=False)
+        return Lease(name, "", uid, user, gpus, (job.cgroup,), enforced=False, began=time.time())
 
     def _settle(self, standings: Mapping[Identity, Standing]) -> bool:
         """Gives provisional leases their jobs' names and GPUs. Returns whether any changed."""
@@ -193,8 +193,7 @@ class Adoption:
             if assignment.uid is not None:
                 lease = replace(lease, uid=assignment.uid, user=assignment.user)
             self._ledger.put(lease)
-            watched = "" if lease.enforced else ", only watched"
-            log.info("adopted %s on %s%s", lease, ", ".join(map(str, gpus)), watched)
+            chronicle.adopted(lease)
 
     def _end_without_kill(self, lease: Lease, why: str) -> None:
         self._keeper.end(lease, why)

@@ -1,30 +1,177 @@
-"""Reports each new kind of denial once. The kernel counts the repeats."""
+"""Turns the kernel's counts of denials into few records."""
 
-import logging
+import asyncio
+import contextlib
+import json
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ..fence import Fence
+from .. import paths, store, trail
+from ..fence import Denial, Fence
+from ..gpu import Device
+from ..model import Lease
+from ..node.cgroups import Hierarchy
+from . import users
+from .chronicle import chronicle
 from .hardware import hardware
+from .keeper import Keeper
+from .ration import Ration
 
-_MOST_LINES_AT_ONCE = 32
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 60, 3600
+_MOST_USERS_APART = 64
 
-log = logging.getLogger(__name__)
+
+class _Source(NamedTuple):
+    cgroup_id: int | None  # None for what is beyond a user's ration
+    uid: int | None  # None for what is beyond _MOST_USERS_APART
+    in_job: bool
+    enforced: bool
+
+
+@dataclass
+class _Streak:
+    """One source's denials. A device is reported when it is first asked for, then ever less."""
+
+    path: str | None = None
+    lease: Lease | None = None
+    said: set[Device] = field(default_factory=set)
+    unsaid: Counter[Device] = field(default_factory=Counter)
+    pause: float = _FIRST_PAUSE_SECONDS
+    due: float = 0
 
 
 class DenialLog:
-    def __init__(self, fence: Fence) -> None:
+    def __init__(self, hierarchy: Hierarchy, fence: Fence, keeper: Keeper) -> None:
+        self._hierarchy = hierarchy
         self._fence = fence
-        self._seen = fence.denials()
+        self._keeper = keeper
+        self._counted = self._saved = self._load()
+        self._streaks: dict[_Source, _Streak] = {}
+        self._leases: dict[int, Lease] = {}  # since the last look: a job can be over by now
+        self._ration = Ration()
+        self._one_at_a_time = asyncio.Lock()
+        self._note_leases()
+        keeper.after_each_commit(self._note_leases)
 
-    def report_new(self) -> None:
+    async def report(self, everything: bool = False) -> None:
+        async with self._one_at_a_time:
+            self._take_counts()
+            due = self._take_due(everything)
+            uids = list({source.uid for source, _, _ in due if source.uid is not None})
+            names = dict(zip(uids, await asyncio.gather(*map(users.user_name, uids)), strict=True))
+            for source, streak, counts in due:
+                _record(source, streak, counts, None if source.uid is None else names[source.uid])
+            self._save()
+
+    def _note_leases(self) -> None:
+        self._leases |= {c.id: lease for lease in self._keeper.ledger for c in lease.cgroups}
+
+    def _take_counts(self) -> None:
         current = self._fence.denials()
-        new, self._seen = sorted(current - self._seen), current
-        names = {file.device: file.path for gpu in hardware.last_seen for file in gpu.files}
-        for each in new[:_MOST_LINES_AT_ONCE]:
-            log.info(
-                "uid %d in cgroup id %d asked for %s without a lease on it",
-                each.uid,
-                each.cgroup_id,
-                names.get((each.major, each.minor), f"device {each.major}:{each.minor}"),
-            )
-        if len(new) > _MOST_LINES_AT_ONCE:
-            log.info("and %d more such denials", len(new) - _MOST_LINES_AT_ONCE)
+        for denial, count in current.items():
+            before = self._counted.get(denial, 0)
+            # Less than before: the map was full, and dropped the entry in between.
+            if more := count - before if count >= before else count:
+                lease = self._leases.get(denial.cgroup_id)
+                enforced = lease.enforced if lease else self._keeper.config.mode == "enforce"
+                source = _Source(denial.cgroup_id, denial.uid, lease is not None, enforced)
+                if source not in self._streaks:
+                    self._streaks[source] = _Streak(
+                        self._hierarchy.path_of(denial.cgroup_id), lease
+                    )
+                self._streaks[source].unsaid[denial.major, denial.minor] += more
+                chronicle.count("denials_in_jobs" if lease else "denials_outside_jobs", more)
+        # Nobody can add to these any more, and the map is read whole at each look.
+        gone = {
+            each for each in {d.cgroup_id for d in current} if not self._hierarchy.path_of(each)
+        }
+        self._fence.forget(each for each in current if each.cgroup_id in gone)
+        self._counted = {each: n for each, n in current.items() if each.cgroup_id not in gone}
+        self._leases = {}
+        self._note_leases()
+
+    def _take_due(self, everything: bool) -> list[tuple[_Source, _Streak, Counter[Device]]]:
+        now, due = time.monotonic(), []
+        in_map = {(each.cgroup_id, each.uid) for each in self._counted}
+        for source, streak in list(self._streaks.items()):
+            if source.cgroup_id is None:
+                continue
+            is_over = source[:2] not in in_map or source.in_job != (source[0] in self._leases)
+            counts = Counter({d: n for d, n in streak.unsaid.items() if d not in streak.said})
+            if everything or is_over or now >= streak.due:
+                counts = streak.unsaid.copy()
+            if is_over:
+                del self._streaks[source]
+            if not counts:
+                continue
+            streak.unsaid -= counts
+            streak.said |= counts.keys()
+            # CUDA and NVML try every GPU, so a job's repeats wait for its end.
+            streak.due = math.inf if source.in_job else now + streak.pause
+            streak.pause = min(4 * streak.pause, _LONGEST_PAUSE_SECONDS)
+            if self._ration.allows((source.uid, source.in_job)):
+                due.append((source, streak, counts))
+            else:
+                self._rest_of(source, now).unsaid += counts
+        for source, streak in list(self._streaks.items()):
+            if source.cgroup_id is None and (everything or now >= streak.due):
+                due.append((source, self._streaks.pop(source), streak.unsaid))
+        return due
+
+    def _rest_of(self, source: _Source, now: float) -> _Streak:
+        rest = source._replace(cgroup_id=None)
+        is_full = sum(each.cgroup_id is None for each in self._streaks) >= _MOST_USERS_APART
+        if rest not in self._streaks and is_full:
+            rest = rest._replace(uid=None)
+        return self._streaks.setdefault(rest, _Streak(due=now + _FIRST_PAUSE_SECONDS))
+
+    def _save(self) -> None:
+        """What is on record, so that the next daemon reports the rest."""
+        said = Counter(self._counted)
+        for source, streak in self._streaks.items():
+            if source.cgroup_id is not None and source.uid is not None:
+                for device, count in streak.unsaid.items():
+                    said[Denial(source.cgroup_id, *device, source.uid)] -= count
+        if (counts := dict(+said)) != self._saved:
+            note = {"maps": sorted(self._fence.map_ids), "counts": list(counts.items())}
+            with contextlib.suppress(OSError):
+                store.replace_file(paths.DENIALS, json.dumps(note) + "\n", 0o600)
+                self._saved = counts
+
+    def _load(self) -> dict[Denial, int]:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            note = json.loads(paths.DENIALS.read_bytes())
+            if set(note["maps"]) == self._fence.map_ids:
+                return {Denial(*key): int(count) for key, count in note["counts"]}
+        return {}
+
+
+def _record(source: _Source, streak: _Streak, counts: Counter[Device], user: str | None) -> None:
+    known = {file.device: (file.path, gpu) for gpu in hardware.last_seen for file in gpu.files}
+    known |= {f.device: (f.path, g) for g in hardware.last_seen if not g.mig for f in g.files[:1]}
+    files = [known[d][0] if d in known else f"device {d[0]}:{d[1]}" for d in sorted(counts)]
+    gpus = dict.fromkeys(known[device][1] for device in sorted(counts) if device in known)
+    if source.cgroup_id is None:
+        where = "further jobs" if source.in_job else "further cgroups"
+    else:
+        where = f"cgroup {streak.path}" if streak.path else "a cgroup that is now gone"
+    who = streak.lease or f"{user or 'other users'}, in {where},"
+    times = f", {counts.total()} times" if counts.total() > len(counts) else ""
+    outcome = "denied" if source.enforced else "allowed, but would be denied"
+    routine = "; CUDA and NVML try every GPU" if source.in_job else ""
+    chronicle.record(
+        "denial",
+        f"{who} asked for {', '.join(files)} without a lease{times}: {outcome}{routine}",
+        job=streak.lease and streak.lease.name,
+        user=user,
+        uid=source.uid,
+        gpus=trail.of_gpus(gpus),
+        files=files,
+        cgroup=streak.path,
+        in_job=source.in_job,
+        enforced=source.enforced,
+        count=counts.total(),
+    )

@@ -1,11 +1,13 @@
 """Takes requests through the ledger's queue, and carries out what it decides."""
 
 import asyncio
-import logging
+import contextlib
 import signal
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from .. import trail
 from ..errors import (
     GpufenceError,
     JobEndedError,
@@ -22,12 +24,12 @@ from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..node.members import find_daemon, members
 from ..schedulers import Scheduler, job_members
+from .chronicle import chronicle
 from .events import exit_of, first_exit_of, in_background
 from .keeper import Keeper
+from .teardown import longest_seconds
 
 _START_POLL_SECONDS = 0.05
-
-log = logging.getLogger(__name__)
 
 
 class BlockedError(RefusedError):
@@ -42,6 +44,7 @@ class BlockedError(RefusedError):
 class _Request:
     outcome: "asyncio.Future[Lease]"
     callers: Sequence[ProcessId]
+    asked_at: float
 
 
 class Handovers:
@@ -50,16 +53,14 @@ class Handovers:
         hierarchy: Hierarchy,
         keeper: Keeper,
         schedulers: Mapping[str, Scheduler],
-        teardown_seconds: float,
     ) -> None:
-        self._teardown_seconds = teardown_seconds
         self._hierarchy = hierarchy
         self._keeper = keeper
         self._ledger = keeper.ledger
         self._schedulers = schedulers
         self._requests: dict[Waiter, _Request] = {}
         self._alarm: asyncio.TimerHandle | None = None
-        self._is_closed = False
+        self._is_closed = self._is_paused = False
         self.now = asyncio.get_running_loop().time
         keeper.after_each_commit(self.advance)
 
@@ -67,9 +68,19 @@ class Handovers:
         """Before waiters are dropped: one that left would let in another that gets no answer."""
         self._is_closed = True
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Requests wait meanwhile, and none is refused for it."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+            self.advance()
+
     def waiter(self, lease: Lease, wait: float) -> Waiter:
         """It waits that long for live holders, and in any case for a teardown under way."""
-        return Waiter(lease, self.now() + wait, self._teardown_seconds)
+        return Waiter(lease, self.now() + wait, longest_seconds(self._keeper.config))
 
     async def acquire(
         self,
@@ -81,7 +92,7 @@ class Handovers:
         self._keeper.catch_up()
         self._ledger.enqueue(waiter)
         outcome = asyncio.get_running_loop().create_future()
-        self._requests[waiter] = _Request(outcome, callers)
+        self._requests[waiter] = _Request(outcome, callers, self.now())
         escorts: list[asyncio.Future[None]] = []
         try:
             self.advance()
@@ -104,7 +115,7 @@ class Handovers:
             self.advance()
 
     def advance(self) -> None:
-        if self._is_closed or not self._ledger.waiters:
+        if self._is_closed or self._is_paused or not self._ledger.waiters:
             return
         decisions = self._ledger.advance(self.now(), self._keeper.enforcing)
         admitted = []
@@ -115,10 +126,10 @@ class Handovers:
                 case Refused(waiter, obstacles):
                     self._requests[waiter].outcome.set_exception(BlockedError(obstacles))
                 case Evicting(waiter, victim):
-                    log.info("evicting %s for %s", victim, waiter.lease)
+                    chronicle.evicting(victim, waiter.lease)
                     in_background(self._evict(victim, waiter))
                 case Ended(waiter, victim):
-                    log.info("ending the lease of %s: evicted for %s", victim, waiter.lease)
+                    chronicle.ended(victim, f"evicted for {waiter.lease}")
         if admitted:
             self._grant(admitted)
         elif any(isinstance(decision, Ended) for decision in decisions):
@@ -147,9 +158,10 @@ class Handovers:
             self._keeper.reconcile()
             return
         for request, lease in checked:
-            gpus = ", ".join(map(str, lease.gpus)) or "no GPU"
-            log.info("leased %s to %s%s", gpus, lease, "" if lease.enforced else ", only watched")
             request.outcome.set_result(lease)
+            if spared := self._ledger.spared_obstacle(lease):
+                chronicle.refused(spared.message, trail.of_lease(lease), really=False)
+            chronicle.leased(lease, self.now() - request.asked_at)
 
     def _checked(self, lease: Lease, callers: Sequence[ProcessId]) -> Lease:
         """Much can change during a wait. Returns the lease with its leftovers."""
@@ -171,7 +183,7 @@ class Handovers:
                     )
         stuck = (holder for each in self._ledger.quarantines for holder in each.holders)
         leftovers.update(h.process for h in stuck if h.dying and cgroup.contains(h.cgroup))
-        return replace(lease, leftovers=tuple(sorted(leftovers)))
+        return replace(lease, leftovers=tuple(sorted(leftovers)), began=time.time())
 
     async def _evict(self, victim: Lease, waiter: Waiter) -> None:
         """Tells the victim to go, and cuts its grace short once it has."""

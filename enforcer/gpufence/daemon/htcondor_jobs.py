@@ -1,24 +1,24 @@
 """Answers HTCondor's wrapper."""
 
 import asyncio
-import logging
 import weakref
 
-from ..errors import GpufenceError
+from .. import trail
+from ..errors import GpufenceError, describe
 from ..model import Lease, ProcessId
 from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..schedulers import Job
 from ..schedulers.htcondor import Htcondor
+from ..trail import Record
 from . import users
 from .adoption import Adoption
+from .chronicle import chronicle
 from .handover import check_leasable
 from .hardware import hardware
 from .htcondor_liaison import Liaison
 from .keeper import Keeper
 from .negotiation import Negotiator
-
-log = logging.getLogger(__name__)
 
 
 class HtcondorJobs:
@@ -47,19 +47,24 @@ class HtcondorJobs:
         uid = processes.credentials(caller).uids[0]
         # However often a job asks, it has one scheduler query under way, and gets one lease.
         async with self._locks.setdefault(owner or caller, asyncio.Lock()):
+            about: Record = {"uid": uid, "origin": self._scheduler.name}
             try:
-                lease = await self._lease(self._scheduler.job_of(caller), caller, uid)
+                lease = await self._lease(self._scheduler.job_of(caller), caller, uid, about)
             except (GpufenceError, OSError) as error:
                 if owner:
-                    log.warning("cannot fence the job of pid %d: %s", caller.pid, error)
+                    about["user"] = about.get("user") or await users.user_name(uid)
+                    message = f"cannot fence the job of pid {caller.pid}: {describe(error)}"
+                    chronicle.refused(message, about, self._keeper.enforcing, asker=uid)
                 if owner and processes.is_alive(caller) and not self._ledger.owned_by(owner):
                     await self._liaison.note_refusal(owner, uid, error)
                 raise
         self._liaison.note_success(lease)
         return lease
 
-    async def _lease(self, job: Job, caller: ProcessId, uid: int) -> Lease:
+    async def _lease(self, job: Job, caller: ProcessId, uid: int, about: Record) -> Lease:
+        """It adds what it learns to `about`, for the record of a refusal."""
         assert job.owner
+        about.update(slot=job.slot, cgroup=job.cgroup.path)
         check_leasable(self._hierarchy, job.cgroup)
         self._keeper.catch_up()
         if lease := self._ledger.owned_by(job.owner):
@@ -81,4 +86,5 @@ class HtcondorJobs:
             owner=job.owner,
             slot=job.slot,
         )
+        about.update(trail.of_lease(wanted))
         return await self._negotiator.acquire(wanted, [caller, job.owner])

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .. import store
-from ..config import Config
 from ..errors import (
     GpufenceError,
     NvmlFailedError,
@@ -52,8 +51,7 @@ class _Watcher:
 
 
 class Liaison:
-    def __init__(self, config: Config, keeper: Keeper, htcondor: Htcondor) -> None:
-        self._config = config
+    def __init__(self, keeper: Keeper, htcondor: Htcondor) -> None:
         self._keeper = keeper
         self._ledger = keeper.ledger
         self._htcondor = htcondor
@@ -145,7 +143,7 @@ class Liaison:
     def _ad(self, watcher: _Watcher) -> bytes:
         ids = watcher.startd.offline_since
         if not self._keeper.enforcing:
-            mode = store.DISARMED if store.is_disarmed() else self._config.mode
+            mode = store.DISARMED if store.is_disarmed() else self._keeper.config.mode
             return advert.cron_output(mode, None, (), ids, ())
         problem = self._keeper.failure or watcher.problem
         return advert.cron_output("enforce", problem, self._ledger.quarantines, ids, self._paused())

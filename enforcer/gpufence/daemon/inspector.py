@@ -1,32 +1,25 @@
 """Has the node scanned for holders, and keeps the quarantines true to what is found."""
 
 import asyncio
-import contextlib
-import json
-import logging
-import sys
 import time
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
-from ..errors import GpufenceError, NodeError, describe
+from ..errors import GpufenceError, describe
 from ..gpu import DeviceFile
 from ..ledger import rights
-from ..model import Gpu, Holder, ProcessId, Quarantine
+from ..model import Holder, ProcessId, Quarantine
 from ..node import processes
+from ..node.scans import ScannerChild
 from ..schedulers import Scheduler
 from . import users
+from .chronicle import chronicle
 from .events import first_exit_of, in_background, logging_errors
 from .hardware import hardware
 from .keeper import Keeper
 
-SCAN_SECONDS = 20
 # At rest, scans take about a thousandth of a core.
 _REST_FACTOR, _LEAST_REST_SECONDS, _MOST_REST_SECONDS = 1000, 15, 300
-_MAX_ANSWER_BYTES = 1 << 26
-
-log = logging.getLogger(__name__)
 
 
 class Inspector:
@@ -37,18 +30,19 @@ class Inspector:
         self._keeper = keeper
         self._ledger = keeper.ledger
         self._schedulers = list(schedulers)
-        self._scanner = _ScannerChild()
+        self._scanner = ScannerChild()
         self._one_at_a_time = asyncio.Lock()
         self._next_scan: asyncio.Task[list[Holder]] | None = None
         self._rests_until = 0.0
         self._exemptions: object = None  # as they were at the last scan
-        self._reported: set[Quarantine] = set(self._ledger.quarantines)
+        self._reported = self._without_holders()
         self._watched: set[ProcessId] = set()
         self._holder_watch: asyncio.Task[None] | None = None
         keeper.after_each_commit(self._follow_ledger)
 
     async def start(self) -> None:
         """Whoever opened a GPU before the guard did still holds it, so grants wait for this."""
+        self._exemptions = None
         try:
             await hardware.gpus()
             await self.inspect()
@@ -145,56 +139,14 @@ class Inspector:
         with logging_errors():
             await self.inspect()
 
+    def _without_holders(self) -> set[Quarantine]:
+        return {replace(each, holders=()) for each in self._ledger.quarantines}
+
     def _report_changes(self) -> None:
-        current = {replace(each, holders=()) for each in self._ledger.quarantines}
+        current = self._without_holders()
         for each in current - self._reported:
-            log.warning("quarantined %s: %s", each.gpu, each.reason)
+            chronicle.quarantined(each)
         for gpu in {each.gpu for each in self._reported - current}:
             if not self._ledger.quarantines_of(gpu):
-                log.info("%s is back from quarantine", gpu)
+                chronicle.resumed(gpu)
         self._reported = current
-
-
-class _ScannerChild:
-    """It stays between scans, because starting Python takes longer than a handover should."""
-
-    def __init__(self) -> None:
-        self.cpu_seconds = 0.0  # of the last scan
-        self._child: asyncio.subprocess.Process | None = None
-
-    async def scan(self, gpus: Iterable[Gpu]) -> list[Holder]:
-        devices = sorted({device for gpu in gpus for device in gpu.devices})
-        answer: dict[str, Any]
-        try:
-            line = await asyncio.wait_for(self._ask(json.dumps(devices)), SCAN_SECONDS)
-            answer = json.loads(line) if line else {"error": "the scanner died"}
-        except asyncio.TimeoutError:
-            answer = {"error": f"no answer in {SCAN_SECONDS} s"}
-        except (OSError, ValueError) as error:
-            answer = {"error": describe(error)}
-        if "error" in answer:
-            await self.stop()
-            raise NodeError(f"the node could not be scanned for holders: {answer['error']}")
-        self.cpu_seconds = answer["cpu_seconds"]
-        return [Holder.from_json(record) for record in answer["holders"]]
-
-    async def stop(self) -> None:
-        if child := self._child:
-            self._child = None
-            with contextlib.suppress(ProcessLookupError):
-                child.kill()
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(child.wait(), 1)  # a stuck thread keeps it from ending
-
-    async def _ask(self, request: str) -> bytes:
-        if self._child is None or self._child.returncode is not None:
-            self._child = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "gpufence.node.scanner"),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                cwd="/",
-                limit=_MAX_ANSWER_BYTES,
-            )
-        assert self._child.stdin and self._child.stdout
-        self._child.stdin.write(f"{request}\n".encode())
-        return await self._child.stdout.readline()

@@ -8,13 +8,15 @@ from pathlib import PurePosixPath
 from .. import store
 from ..config import Config
 from ..errors import GpufenceError, describe
-from ..fence import Exemptions, Fence, remove_guard
+from ..fence import Fence, remove_guard
+from ..fence.rules import Exemptions
 from ..ledger import Ledger
 from ..model import Cgroup, Holder, Lease, ProcessId, State
 from ..node import processes
 from ..node.cgroups import Hierarchy, lineage
+from ..node.exemptions import existing_cgroups
+from .chronicle import chronicle
 from .events import DirectoryWatch, exit_of, in_background, logging_errors
-from .exemptions import existing_cgroups
 from .hardware import hardware
 
 log = logging.getLogger(__name__)
@@ -23,10 +25,10 @@ log = logging.getLogger(__name__)
 class Keeper:
     def __init__(self, config: Config, hierarchy: Hierarchy, fence: Fence, ledger: Ledger) -> None:
         self.ledger = ledger
-        self.exempt_uids: frozenset[int] = frozenset()
+        self.config = config  # a reload replaces it, so nobody keeps a copy
+        self.exempt_uids = fence.rules().exemptions.uids
         self.exempt_cgroups: list[Cgroup] = []
         self.failure: str | None = None  # of the last commit: while it lasts, nobody gets a lease
-        self._config = config
         self._hierarchy = hierarchy
         self._fence = fence
         self._directories = DirectoryWatch(self._on_cgroup_change)
@@ -36,7 +38,7 @@ class Keeper:
 
     @property
     def enforcing(self) -> bool:
-        return self._config.mode == "enforce" and not store.is_disarmed()
+        return self.config.mode == "enforce" and not store.is_disarmed()
 
     def kills(self, lease: Lease) -> bool:
         return lease.enforced and self.enforcing
@@ -67,7 +69,7 @@ class Keeper:
 
     def end(self, lease: Lease, why: str) -> None:
         if (current := self.ledger.get(lease.name)) and current.state is State.LEASED:
-            log.info("ending the lease of %s: %s", self.ledger.end(lease.name), why)
+            chronicle.ended(self.ledger.end(lease.name), why)
 
     def commit(self) -> None:
         """File first, kernel second: after a crash the ledger explains every grant."""
@@ -102,13 +104,13 @@ class Keeper:
 
     def _apply(self, only_revoke: bool = False) -> None:
         self._watch_cgroups()
-        self.exempt_cgroups = existing_cgroups(self._hierarchy, self._config.exempt_cgroups)
+        self.exempt_cgroups = existing_cgroups(self._hierarchy, self.config.exempt_cgroups)
         exempt_ids = frozenset(cgroup.id for cgroup in self.exempt_cgroups)
         self._fence.apply(self.ledger, Exemptions(self.exempt_uids, exempt_ids), only_revoke)
         # The maps are filled before the program is attached, so arming denies no leased job.
         if not store.is_disarmed():
             self._cannot_arm = True
-            self._fence.arm(hardware.fenced, audit=self._config.mode == "audit")
+            self._fence.arm(hardware.fenced, audit=self.config.mode == "audit")
         self._cannot_arm = False
         # Asked again, because `gpufence disarm` takes no lock: it has to work while we hang.
         if store.is_disarmed():
@@ -123,7 +125,7 @@ class Keeper:
     def _watch_cgroups(self) -> None:
         leased = (cgroup.path for lease in self.ledger.live() for cgroup in lease.cgroups)
         parents = {str(PurePosixPath(path).parent) for path in leased}
-        parents.update(each for path in self._config.exempt_cgroups for each in lineage(path)[:-1])
+        parents.update(each for path in self.config.exempt_cgroups for each in lineage(path)[:-1])
         self._directories.watch_only(map(self._hierarchy.directory, parents))
 
     def _watch_owners(self) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Mapping, Sequence
 
-from ..config import Config
 from ..errors import JobEndedError, SchedulerError
 from ..ledger.obstacles import Obstacle
 from ..ledger.waiters import Waiter
@@ -26,7 +25,6 @@ log = logging.getLogger(__name__)
 class Negotiator:
     def __init__(
         self,
-        config: Config,
         hierarchy: Hierarchy,
         keeper: Keeper,
         handovers: Handovers,
@@ -38,8 +36,15 @@ class Negotiator:
         self._handovers = handovers
         self._scheduler = scheduler
         self._adoption = adoption
-        self._grace = config.grace_seconds
-        self._patience = max(config.grace_seconds + config.kill_seconds, _LEAST_PATIENCE_SECONDS)
+        self._keeper = keeper
+
+    @property
+    def _grace(self) -> float:
+        return self._keeper.config.grace_seconds
+
+    @property
+    def _patience(self) -> float:
+        return max(self._grace + self._keeper.config.kill_seconds, _LEAST_PATIENCE_SECONDS)
 
     async def acquire(self, wanted: Lease, callers: Sequence[ProcessId]) -> Lease:
         waiter = self._handovers.waiter(wanted, self._patience)

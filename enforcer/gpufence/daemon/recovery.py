@@ -1,6 +1,7 @@
 """Finds the leases again at start-up. A lost ledger must take no GPU from a running job."""
 
 import logging
+import time
 
 from .. import store
 from ..fence import MAX_LEASE_DEPTH, Fence
@@ -48,6 +49,7 @@ async def _load_or_rebuild(hierarchy: Hierarchy, fence: Fence) -> Ledger:
                 gpus=rules.granted_to(cgroup.id, gpus),
                 cgroups=(cgroup,),
                 enforced=cgroup.id in rules.leased,
+                began=time.time(),
             )
             log.warning("rebuilt %s on %s from the kernel's maps", lease, cgroup.path)
             leases.append(lease)

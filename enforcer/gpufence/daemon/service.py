@@ -1,16 +1,18 @@
 """What each request does, and who may make it."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .. import gpulist, protocol, store
-from ..config import Config
-from ..errors import RefusedError, printable
+from .. import gpulist, protocol, store, trail
+from ..errors import GpufenceError, RefusedError, describe, printable
 from ..model import Cgroup, Gpu, Lease, ProcessId, Quarantine
 from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..protocol import Reply
 from . import users
+from .chronicle import chronicle
+from .denials import DenialLog
 from .events import logging_errors
 from .handover import BlockedError, Handovers, check_leasable
 from .hardware import hardware
@@ -20,6 +22,7 @@ from .inspector import Inspector
 from .keeper import Keeper
 from .run_cgroups import RunCgroups
 from .server import Peer
+from .settings import Settings
 from .slurm_jobs import SlurmJobs
 from .status import StatusReport, describe_lease
 from .teardown import Teardowns
@@ -28,7 +31,6 @@ from .teardown import Teardowns
 class Service:
     def __init__(
         self,
-        config: Config,
         hierarchy: Hierarchy,
         keeper: Keeper,
         handovers: Handovers,
@@ -38,8 +40,9 @@ class Service:
         slurm_jobs: SlurmJobs,
         liaison: Liaison,
         status: StatusReport,
+        settings: Settings,
+        denials: DenialLog,
     ) -> None:
-        self._config = config
         self._hierarchy = hierarchy
         self._keeper = keeper
         self._ledger = keeper.ledger
@@ -50,18 +53,22 @@ class Service:
         self._slurm_jobs = slurm_jobs
         self._liaison = liaison
         self._status = status
+        self._settings = settings
+        self._denials = denials
         self._run_cgroups = RunCgroups(hierarchy, keeper)
 
     async def handle(self, request: protocol.Request, peer: Peer) -> Reply:
         match request:
             case protocol.Status():
                 return await self._status.for_user(peer.uid)
+            case protocol.OwnGrants():
+                return self._status.grants_of(peer.uid)
             case protocol.FenceHtcondorJob():
                 return self._granted(await self._htcondor_jobs.fence(peer.require_process()))
             case protocol.WatchHtcondorAd():
                 return await self._liaison.serve(peer)
             case _ if peer.uid != 0:
-                raise RefusedError("only root may grant, release or quarantine GPUs")
+                raise RefusedError("only root may grant, release or quarantine GPUs, or reload")
             case protocol.SlurmProlog():
                 await self._slurm_jobs.begin(request, peer.require_process())
                 return {}
@@ -69,10 +76,8 @@ class Service:
                 return {"problem": await self._slurm_jobs.end(request, peer.require_process())}
             case protocol.SlurmHealth():
                 return {"problem": await self._slurm_jobs.check(request, peer.require_process())}
-            case protocol.Grant():
-                return await self._grant(request, peer.process)
-            case protocol.Run():
-                return await self._run(request, peer.require_process())
+            case protocol.Grant() | protocol.Run():
+                return await self._lease(request, peer)
             case protocol.Release():
                 return await self._release(self._lease_named(request.name))
             case protocol.Finish():
@@ -82,18 +87,32 @@ class Service:
                 return await self._quarantine(request)
             case protocol.ResumeGpu():
                 return await self._resume(request)
+            case protocol.Reload():
+                changes = await asyncio.shield(self._settings.reload())  # never left half done
+                mode = store.DISARMED if store.is_disarmed() else self._keeper.config.mode
+                return {"file": str(self._settings.file), "changes": changes, "mode": mode}
+            case protocol.FlushLog():
+                await self._denials.report(everything=True)
+                return {}
 
-    async def _grant(self, request: protocol.Grant, caller: ProcessId | None) -> Reply:
-        gpus = await _named(request.gpus)
-        cgroup = self._hierarchy.look_up(request.cgroup)
-        uid = self._hierarchy.owner(cgroup.path)
-        return await self._acquire(request, uid, gpus, cgroup, caller)
-
-    async def _run(self, request: protocol.Run, caller: ProcessId) -> Reply:
-        gpus = await _named(request.gpus)
-        # Below the caller's own cgroup, so that its limits and device rules still apply.
-        with self._run_cgroups.new(processes.cgroup_path(caller), request.name) as cgroup:
-            return await self._acquire(request, request.uid, gpus, cgroup, caller)
+    async def _lease(self, request: protocol.Grant | protocol.Run, peer: Peer) -> Reply:
+        gpus: tuple[Gpu, ...] = ()
+        uid = None
+        try:
+            gpus = await _named(request.gpus)
+            if isinstance(request, protocol.Grant):
+                cgroup = self._hierarchy.look_up(request.cgroup)
+                uid = self._hierarchy.owner(cgroup.path)
+                return await self._acquire(request, uid, gpus, cgroup, peer.process)
+            caller, uid = peer.require_process(), request.uid
+            # Below the caller's own cgroup, so that its limits and device rules still apply.
+            with self._run_cgroups.new(processes.cgroup_path(caller), request.name) as cgroup:
+                return await self._acquire(request, uid, gpus, cgroup, caller)
+        except (GpufenceError, OSError) as error:
+            user = None if uid is None else await users.user_name(uid)
+            about = {"job": request.name, "user": user, "uid": uid, "gpus": trail.of_gpus(gpus)}
+            chronicle.refused(describe(error), about, really=True)
+            raise
 
     async def _acquire(
         self,
@@ -110,7 +129,7 @@ class Service:
         if isinstance(request, protocol.Run):
             wanted = replace(wanted, origin="run", owner=caller)
         waiter = self._handovers.waiter(wanted, request.wait)
-        waiter.grace = self._config.grace_seconds if request.preempt else None
+        waiter.grace = self._keeper.config.grace_seconds if request.preempt else None
         try:
             lease = await self._handovers.acquire(waiter, [caller] if caller else [])
         except BlockedError as error:
@@ -174,7 +193,7 @@ class Service:
 
     def _granted(self, lease: Lease) -> Reply:
         is_fenced = lease.enforced and not store.is_disarmed()
-        variables = gpulist.variables(lease.gpus, self._config.visible_devices, is_fenced)
+        variables = gpulist.variables(lease.gpus, self._keeper.config.visible_devices, is_fenced)
         return {
             "lease": describe_lease(lease),
             "cgroup_id": lease.cgroups[0].id,
@@ -185,7 +204,11 @@ class Service:
     def _why_hands_off(self) -> str:
         if store.is_disarmed():
             return "the node is disarmed"
-        return "the node is in audit mode" if self._config.mode == "audit" else "it is only watched"
+        return (
+            "the node is in audit mode"
+            if self._keeper.config.mode == "audit"
+            else "it is only watched"
+        )
 
 
 async def _named(text: str) -> tuple[Gpu, ...]:

@@ -7,16 +7,17 @@ import weakref
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from .. import protocol
-from ..config import Config
+from .. import protocol, trail
 from ..errors import GpufenceError, JobEndedError, RefusedError, SchedulerError, describe
 from ..model import Cgroup, Gpu, Lease, ProcessId, State
 from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..schedulers import job_members
 from ..schedulers.slurm import Slurm, numbering, steps
+from ..trail import Record
 from . import users
 from .adoption import Adoption
+from .chronicle import chronicle
 from .events import logging_errors
 from .hardware import hardware
 from .keeper import Keeper
@@ -34,7 +35,6 @@ log = logging.getLogger(__name__)
 class SlurmJobs:
     def __init__(
         self,
-        config: Config,
         hierarchy: Hierarchy,
         keeper: Keeper,
         teardowns: Teardowns,
@@ -43,7 +43,6 @@ class SlurmJobs:
         negotiator: Negotiator,
         health: SlurmHealth,
     ) -> None:
-        self._config = config
         self._hierarchy = hierarchy
         self._keeper = keeper
         self._ledger = keeper.ledger
@@ -60,14 +59,17 @@ class SlurmJobs:
         """No process of the job exists yet, and as a rule no cgroup."""
         self._slurm.meet(job.node, job.conf, hook)
         async with self._locks.setdefault((job.node, job.job_id), asyncio.Lock()):
+            about: Record = {"job": job.job_id, "uid": job.uid, "origin": self._slurm.name}
             try:
-                await self._begin(job, hook)
+                await self._begin(job, hook, about)
                 self._health.note_success()
             except JobEndedError as error:
                 log.info("%s", error)  # a failure would drain the node over a cancelled job
             except (GpufenceError, OSError) as error:
-                log.warning("cannot fence job %s: %s", job.job_id, describe(error))
                 self._health.note_refusal(job.node, _positions(job), error)
+                about["user"] = about.get("user") or await users.user_name(job.uid)
+                message = f"cannot fence job {job.job_id}: {describe(error)}"
+                chronicle.refused(message, about, self._keeper.enforcing)
                 raise
 
     async def end(self, job: protocol.SlurmEpilog, hook: ProcessId) -> str | None:
@@ -89,7 +91,8 @@ class SlurmJobs:
             await asyncio.wait_for(self._adoption.check(), _CHECK_SECONDS)
         return await self._health.problem_on(request.node)
 
-    async def _begin(self, job: protocol.SlurmProlog, hook: ProcessId) -> None:
+    async def _begin(self, job: protocol.SlurmProlog, hook: ProcessId, about: Record) -> None:
+        """It adds what it learns to `about`, for the record of a refusal."""
         setup = await self._slurm.setup(job.node)
         path = setup.job_cgroup(job.job_id, job.sluid)
         by_position = await hardware.choose(
@@ -111,13 +114,14 @@ class SlurmJobs:
                 slot=job.node,
                 job_id=job.job_id,
             )
+            about.update(trail.of_lease(wanted))
             try:
                 lease = await self._negotiator.acquire(wanted, [hook])
             except Exception:
                 await self._remove_if_empty(wanted.cgroups[0])
                 raise
         if lease:
-            numbering.write(lease, by_position, setup, self._config.visible_devices)
+            numbering.write(lease, by_position, setup, self._keeper.config.visible_devices)
 
     async def _lease_of_this_run(
         self, job: protocol.SlurmProlog, path: str, gpus: tuple[Gpu, ...], hook: ProcessId

@@ -2,35 +2,30 @@
 
 from collections.abc import Callable, Sequence
 
-from .. import store
-from ..config import Config
+from .. import store, trail
 from ..fence import Fence
 from ..model import Gpu, Lease
-from ..node.cgroups import Hierarchy
 from ..protocol import Reply
-from .exemptions import ExemptUsers, doubts
+from .chronicle import chronicle
 from .hardware import hardware
 from .inspector import Inspector
 from .keeper import Keeper
+from .settings import Settings
 
 
 class StatusReport:
     def __init__(
         self,
-        config: Config,
-        hierarchy: Hierarchy,
         fence: Fence,
         keeper: Keeper,
-        exempt_users: ExemptUsers,
+        settings: Settings,
         inspector: Inspector,
         scheduler_warnings: Sequence[Callable[[], list[str]]],
     ) -> None:
-        self._config = config
-        self._hierarchy = hierarchy
         self._fence = fence
         self._keeper = keeper
         self._ledger = keeper.ledger
-        self._exempt_users = exempt_users
+        self._settings = settings
         self._inspector = inspector
         self._scheduler_warnings = scheduler_warnings
 
@@ -39,25 +34,46 @@ class StatusReport:
         leases = [lease for lease in self._ledger if uid in (0, lease.uid)]
         waiting = [each.lease for each in self._ledger.waiters if uid in (0, each.lease.uid)]
         evictors = {name: w.lease.name for w in self._ledger.waiters for name in w.evictions}
+        failure = self._keeper.failure and f"no lease can be granted: {self._keeper.failure}"
+        troubles = [*filter(None, [failure]), *(self._warnings_for_root(gpus) if uid == 0 else [])]
         return {
-            "mode": self._config.mode,
+            "mode": self._keeper.config.mode,
             "armed": self._fence.armed,
-            "warnings": self.warnings() + (self._warnings_for_root(gpus) if uid == 0 else []),
+            "warnings": self.warnings() + troubles,
+            "troubles": troubles,
             "gpus": [self._describe_gpu(gpu, leases, uid) for gpu in gpus],
             "leases": [describe_lease(lease, evictors.get(lease.name)) for lease in leases],
             "waiting": [describe_lease(lease) | {"state": "waiting"} for lease in waiting],
+            "totals": chronicle.totals,
+            "config_file": str(self._settings.file),
         }
 
+    def grants_of(self, uid: int) -> Reply:
+        """What the kernel's maps hold for a user's own leases, which only root can read."""
+        rules = self._fence.rules() if self._fence.armed else None
+        leases = []
+        for lease in (each for each in self._ledger.live() if uid in (0, each.uid)):
+            files = (file for gpu in hardware.last_seen for file in gpu.files)
+            ids = [cgroup.id for cgroup in lease.cgroups]
+            decided = {f.path: rules.rule(f.device, ids, [lease.uid]).name for f in files if rules}
+            leased = [file.path for gpu in lease.gpus for file in gpu.files]
+            taken = [str(gpu) for gpu in lease.gpus if self._has_trespasser(gpu)]
+            details = {"files": leased, "rules": decided, "held_by_others": taken}
+            leases.append(describe_lease(lease) | details)
+        return {"armed": rules is not None, "mode": self._keeper.config.mode, "leases": leases}
+
+    def _has_trespasser(self, gpu: Gpu) -> bool:
+        return any(each.holders for each in self._ledger.quarantines_of(gpu))
+
     def warnings(self) -> list[str]:
+        """About the set-up."""
         if store.is_disarmed():
             return ["disarmed: nothing is fenced until the daemon is restarted"]
-        found = self._fence.warnings + doubts(self._config, self._exempt_users, self._hierarchy)
-        if self._config.mode == "audit":
+        found = self._fence.warnings + self._settings.warnings()
+        if self._keeper.config.mode == "audit":
             found.insert(
                 0, "audit mode: nothing is fenced, but for jobs that began under enforcement"
             )
-        if self._keeper.failure:
-            found.append(f"no lease can be granted: {self._keeper.failure}")
         return found
 
     def _warnings_for_root(self, gpus: list[Gpu]) -> list[str]:
@@ -72,6 +88,9 @@ class StatusReport:
                 f"pid {holder.process.pid} ({holder.command}) holds {file.path} without a lease"
             )
         found += hardware.survey.failures
+        found += self._settings.unloaded()
+        if chronicle.failure:
+            found.append(f"the audit trail cannot be written: {chronicle.failure}")
         if unreadable := self._inspector.unreadable:
             first = f"pid {unreadable[0].process.pid} ({unreadable[0].command})"
             more = f" and {len(unreadable) - 1} more" if len(unreadable) > 1 else ""
@@ -115,4 +134,5 @@ def describe_lease(lease: Lease, evicted_for: str | None = None) -> Reply:
         "enforced": lease.enforced,
         "provisional": lease.provisional,
         "evicted_for": evicted_for,
+        "since": trail.stamp(lease.began) if lease.began else None,
     }

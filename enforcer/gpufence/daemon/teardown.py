@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Mapping
 
 from ..config import Config
@@ -12,10 +13,12 @@ from ..model import Cgroup, Holder, Lease, ProcessId, Quarantine, State
 from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..node.members import find_daemon, kill_all
+from ..node.scans import SCAN_SECONDS
 from ..schedulers import Scheduler, job_members
+from .chronicle import chronicle, name_some
 from .events import exit_of, in_background, logging_errors
 from .hardware import hardware
-from .inspector import SCAN_SECONDS, Inspector
+from .inspector import Inspector
 from .keeper import Keeper
 
 # With kill_seconds = 0, a process that dies at once must not pass for unkillable.
@@ -25,12 +28,19 @@ _RETRY_SECONDS = 5
 log = logging.getLogger(__name__)
 
 
+def longest_seconds(config: Config) -> float:
+    return _kill_seconds(config) + 2 * SCAN_SECONDS  # it may queue behind a scan
+
+
+def _kill_seconds(config: Config) -> float:
+    return max(config.kill_seconds, _LEAST_KILL_SECONDS)
+
+
 class Teardowns:
     """Each runs by itself, so a slow one holds up no other."""
 
     def __init__(
         self,
-        config: Config,
         hierarchy: Hierarchy,
         keeper: Keeper,
         inspector: Inspector,
@@ -41,8 +51,7 @@ class Teardowns:
         self._ledger = keeper.ledger
         self._inspector = inspector
         self._schedulers = schedulers
-        self._kill_seconds = max(config.kill_seconds, _LEAST_KILL_SECONDS)
-        self.longest_seconds = self._kill_seconds + 2 * SCAN_SECONDS  # it may queue behind a scan
+        self._began_at: dict[str, float] = {}
         self._outcomes: dict[str, asyncio.Future[list[Quarantine]]] = {}
         keeper.after_each_commit(self._start_those_due)
 
@@ -60,6 +69,7 @@ class Teardowns:
                 in_background(self._tear_down(lease))
 
     async def _tear_down(self, lease: Lease) -> None:
+        self._began_at.setdefault(lease.name, time.monotonic())
         try:
             holders = await self._kill_and_scan(lease)
         except Exception as error:  # even after a bug, its GPUs must not hang unexplained
@@ -70,7 +80,7 @@ class Teardowns:
             await asyncio.sleep(_RETRY_SECONDS)
         else:
             self._ledger.clear(lease.name, holders, self._keeper.is_exempt, hardware.last_seen)
-            log.info("tore down %s", lease)
+            chronicle.handed_over(lease, time.monotonic() - self._began_at.pop(lease.name))
             self._announce(lease)
         del self._outcomes[lease.name]
         self._start_those_due()
@@ -83,14 +93,18 @@ class Teardowns:
     async def _kill_and_scan(self, lease: Lease) -> list[Holder]:
         """Returns the holders at the end, the job's and everyone else's."""
         if lease.killed is None:
-            doomed = self._kill(lease) if self._keeper.kills(lease) else []
+            victims, kills = self._still_running(lease), self._keeper.kills(lease)
+            names = name_some(victims)
+            doomed = self._kill(lease) if kills else []
             lease = self._ledger.record_kill(lease.name, doomed)
+            if victims:
+                chronicle.killed(lease, victims, names, kills)
             if doomed:
                 with logging_errors():
                     self._keeper.commit()
 
         now = asyncio.get_running_loop().time
-        deadline = now() + self._kill_seconds
+        deadline = now() + _kill_seconds(self._keeper.config)
         dying = set(lease.killed or ())
         while True:
             with contextlib.suppress(asyncio.TimeoutError):
@@ -101,6 +115,17 @@ class Teardowns:
             dying = {holder.process for holder in own if holder.dying}
             if not dying or now() >= deadline:
                 return holders
+
+    def _still_running(self, lease: Lease) -> list[ProcessId]:
+        """For the record: the kill itself goes by cgroup."""
+        scheduler = self._schedulers.get(lease.origin)
+        found = []
+        for cgroup in lease.cgroups:
+            present = job_members(self._hierarchy, cgroup, scheduler)
+            found += [] if find_daemon(present) else present
+        if scheduler and lease.owner:
+            found = [each for each in found if scheduler.owner_of(each) in (None, lease.owner)]
+        return [each for each in found if each not in lease.leftovers]
 
     def _kill(self, lease: Lease) -> list[ProcessId]:
         """Call it once for a lease: later, its cgroups can be the next job's."""

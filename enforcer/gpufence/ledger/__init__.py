@@ -71,6 +71,17 @@ class Ledger:
             return []
         return self._obstacles(waiter, self._waiters[: self._waiters.index(waiter)])
 
+    def spared_obstacle(self, lease: Lease) -> Obstacle | None:
+        """What would have held up a lease that is only watched."""
+        if lease.enforced:
+            return None
+        wanted = replace(lease, enforced=True)
+        found = (
+            *obstacles.among_quarantines(wanted, self.quarantines),
+            *obstacles.among_leases(wanted, (each for each in self if each.name != lease.name)),
+        )
+        return next((each for each in found if each.gpu and each.is_lasting), None)
+
     def advance(self, now: float, enforcing: bool) -> list[Decision]:
         """Serves the queue, first come first served. A request gets all of its GPUs or none."""
         decisions: list[Decision] = []

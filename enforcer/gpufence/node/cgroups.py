@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from ..errors import NodeError, RefusedError
 from ..model import Cgroup
-from . import mounts
+from . import linux, mounts
 
 # Removed under us; or threaded, and then its processes are listed further up.
 _NOTHING_TO_READ = (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP)
@@ -46,6 +46,15 @@ class Hierarchy:
             hint = f"; leave out {self.root}" if path.startswith(f"{self.root}/") else ""
             raise RefusedError(f"there is no cgroup {path}{hint}") from error
         return Cgroup(status.st_ino, "/" + "/".join(parts))
+
+    def path_of(self, cgroup_id: int) -> str | None:
+        """None if it is gone, or lies outside our namespace, or the kernel will not say."""
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError, RefusedError):
+            stack.callback(os.close, mount := os.open(self.root, os.O_DIRECTORY))
+            stack.callback(os.close, fd := linux.open_cgroup(mount, cgroup_id))
+            found = self.look_up(os.readlink(f"/proc/self/fd/{fd}")[len(str(self.root)) :] or "/")
+            return found.path if found.id == cgroup_id else None
+        return None
 
     def create(self, path: str) -> Cgroup:
         self.directory(path).mkdir()

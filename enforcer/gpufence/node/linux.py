@@ -66,6 +66,10 @@ def character_device(directory: int, name: bytes) -> tuple[int, int] | None:
     return divmod(number, 1 << 32) if number else None
 
 
+def open_cgroup(mount: int, cgroup_id: int) -> int:
+    return _checked(lib.open_cgroup(mount, cgroup_id), f"cgroup id {cgroup_id}")
+
+
 def share_descriptors(thread: int, other: int) -> bool:
     """False also where the kernel cannot say."""
     return bool(lib.compare_descriptor_tables(thread, other) == 0)

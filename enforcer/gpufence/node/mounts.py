@@ -1,4 +1,4 @@
-"""This process's mount table."""
+"""A process's mount table."""
 
 import os
 import re
@@ -8,17 +8,18 @@ from typing import NamedTuple
 
 class Mount(NamedTuple):
     id: int
+    device: str
     root: str  # the part of the filesystem that it shows
     point: Path
     kind: str
 
 
-def table() -> list[Mount]:
+def table(pid: int | str = "self") -> list[Mount]:
     mounts = []
-    for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).split("\n")[:-1]:
+    for line in os.fsdecode(Path(f"/proc/{pid}/mountinfo").read_bytes()).split("\n")[:-1]:
         fields = [_unescape(field) for field in line.split(" ")]
         kind = fields[fields.index("-", 6) + 1]
-        mounts.append(Mount(int(fields[0]), fields[3], Path(fields[4]), kind))
+        mounts.append(Mount(int(fields[0]), fields[2], fields[3], Path(fields[4]), kind))
     return mounts
 
 

@@ -25,6 +25,7 @@ class Process(NamedTuple):
     pid: int
     gi: int | None
     ci: int | None
+    computes: bool  # or else it only draws
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,15 @@
 The child calls access(2), which passes every device program but never reaches the driver.
 """
 
+import contextlib
 import json
 import os
 import select
 import signal
+import time
 from collections.abc import Sequence
-from typing import NoReturn
+from pathlib import Path
+from typing import NamedTuple, NoReturn
 
 from ..errors import NodeError, describe
 from ..model import Cgroup
@@ -17,49 +20,92 @@ from .cgroups import Hierarchy
 from .processes import Credentials
 
 _TIMEOUT_SECONDS = 5
+_AT_ONCE = 64  # each move into a cgroup waits for the kernel, and those waits overlap
+
+Answer = dict[str, int] | str  # each device's errno, which is 0 if it opens; or why there is none
 
 
-def probe(
-    hierarchy: Hierarchy, cgroup: Cgroup, credentials: Credentials, devices: Sequence[str]
-) -> dict[str, int]:
-    """The errno that each device gives: 0 if it can be opened."""
-    if hierarchy.is_frozen(cgroup):
-        raise NodeError(f"cannot probe cgroup {cgroup.path} while it is frozen")
+class Probe(NamedTuple):
+    cgroup: Cgroup
+    credentials: Credentials
+    v1_devices: Path | None = None  # on a hybrid host, that controller has its say too
+
+
+def run_all(
+    hierarchy: Hierarchy, probes: Sequence[Probe], devices: Sequence[str], real_gid: int
+) -> list[Answer]:
+    """`real_gid` marks the children. No permission depends on it."""
+    answers: list[Answer] = []
+    for first in range(0, len(probes), _AT_ONCE):
+        batch = probes[first : first + _AT_ONCE]
+        with contextlib.ExitStack() as stack:
+            readers = [_start(stack, hierarchy, each, devices, real_gid) for each in batch]
+            deadline = time.monotonic() + _TIMEOUT_SECONDS
+            answers += [_collect(reader, deadline) for reader in readers]
+    return answers
+
+
+def own_access(devices: Sequence[str]) -> dict[str, int]:
+    return {device: _access(device) for device in devices}
+
+
+def _start(
+    stack: contextlib.ExitStack,
+    hierarchy: Hierarchy,
+    probe: Probe,
+    devices: Sequence[str],
+    real_gid: int,
+) -> int | None:
+    if hierarchy.is_frozen(probe.cgroup):
+        return None
     reader, writer = os.pipe()
+    stack.callback(os.close, reader)
     child = os.fork()
     if child == 0:
-        _report(writer, hierarchy, cgroup, credentials, devices)
+        _report(writer, hierarchy, probe, devices, real_gid)
     os.close(writer)
-    try:
-        ready = select.select([reader], [], [], _TIMEOUT_SECONDS)[0]
-        report = os.read(reader, 1 << 16) if ready else b""
-    finally:
-        os.close(reader)
-        os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
-    answer = json.loads(report) if report else "the probe gave no answer"
-    if isinstance(answer, str):
-        raise NodeError(f"cannot probe cgroup {cgroup.path}: {answer}")
-    return dict(zip(devices, answer, strict=True))
+    stack.callback(os.waitpid, child, 0)
+    stack.callback(os.kill, child, signal.SIGKILL)
+    return reader
+
+
+def _collect(reader: int | None, deadline: float) -> Answer:
+    if reader is None:
+        return "its cgroup is frozen"
+    waiting, report = select.poll(), b""
+    waiting.register(reader, select.POLLIN)
+    while not report.endswith(b"\n"):
+        is_ready = waiting.poll(max(deadline - time.monotonic(), 0) * 1000)
+        if not (piece := is_ready and os.read(reader, 1 << 16)):
+            return "the probe gave no answer"
+        report += piece
+    answer: Answer = json.loads(report)
+    return answer
 
 
 def _report(
-    writer: int, hierarchy: Hierarchy, cgroup: Cgroup, ids: Credentials, devices: Sequence[str]
+    writer: int, hierarchy: Hierarchy, probe: Probe, devices: Sequence[str], real_gid: int
 ) -> NoReturn:
     try:
         # It is about to take a user's ids, and must not take root's descriptors along.
         children.close_descriptors(first=0, keep=writer)
-        answer: list[int] | str
+        ids = probe.credentials
+        answer: Answer
         try:
-            hierarchy.join(cgroup)
+            hierarchy.join(probe.cgroup)
+            if probe.v1_devices:
+                (probe.v1_devices / "cgroup.procs").write_text("0")
             os.setgroups(ids.groups)
             os.setresgid(*ids.gids[:3])
+            with contextlib.suppress(OSError):  # a user namespace may not map it
+                os.setresgid(real_gid, -1, -1)
             os.setresuid(*ids.uids[:3])
             linux.set_filesystem_ids(ids.uids[3], ids.gids[3])
-            answer = [_access(device) for device in devices]
+            answer = own_access(devices)
         except (OSError, NodeError) as error:
-            answer = describe(error)
-        os.write(writer, json.dumps(answer).encode())
+            answer = f"the probe failed: {describe(error)}"
+        with open(writer, "w") as pipe:
+            print(json.dumps(answer), file=pipe)
     finally:
         os._exit(0)
 

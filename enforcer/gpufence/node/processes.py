@@ -134,6 +134,11 @@ def cgroup_path(process: ProcessId) -> str:
     return "/"  # the kernel lists cgroup2 only once it has been mounted
 
 
+def v1_cgroup_path(process: ProcessId, controller: str) -> str | None:
+    lines = (line.split(":", 2) for line in _read(process, "cgroup").splitlines())
+    return next((each[2] for each in lines if each[1:2] == [controller]), None)
+
+
 def credentials(process: ProcessId) -> Credentials:
     status = _status(process)
     return Credentials(*(tuple(map(int, status[key].split())) for key in ("Uid", "Gid", "Groups")))

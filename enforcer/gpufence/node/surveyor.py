@@ -83,7 +83,8 @@ def _processes(handle: Any) -> Iterator[tuple[int | None, ...]]:
             with contextlib.suppress(pynvml.NVMLError):
                 for process in listing(handle) if listing else ():
                     ids = (process.gpuInstanceId, process.computeInstanceId)
-                    yield process.pid, *(None if each == _NO_INSTANCE else each for each in ids)
+                    instance = (None if each == _NO_INSTANCE else each for each in ids)
+                    yield process.pid, *instance, kind != "Graphics"
                 break
 
 

@@ -1,4 +1,4 @@
-"""Gives a simulated node its own /dev, /proc, /run, /etc, stored state, cgroup2 and bpffs.
+"""Gives a simulated node its own /dev, /proc, /run, /etc, stored state, logs, cgroup2 and bpffs.
 
 Nothing here writes to the host: a directory that needs a new entry is covered first.
 """
@@ -40,7 +40,8 @@ def replace_all(keep_gpus: bool) -> None:
     linux.mount("bpf", paths.PINS.parent, "bpf", options="mode=700")
     cover(Path("/run"))
     _overlay_etc()
-    _cover_state()
+    for directory in (paths.STATE, paths.LOGS):
+        _cover_or_make(directory)
     _replace_dev()
     for path, original in kept.items():
         _bring_back(Path(f"/proc/self/fd/{original}"), path)
@@ -71,11 +72,11 @@ def _overlay_etc() -> None:
     cover(paths.CONFIG.parent)  # the host's configuration is not the node's
 
 
-def _cover_state() -> None:
-    if not paths.STATE.is_dir():
-        _make_room_in(paths.STATE.parent)
-        paths.STATE.mkdir()
-    cover(paths.STATE, "700")
+def _cover_or_make(directory: Path) -> None:
+    if not directory.is_dir():
+        _make_room_in(directory.parent)
+        directory.mkdir()
+    cover(directory, "700")
 
 
 def _make_room_in(directory: Path) -> None:

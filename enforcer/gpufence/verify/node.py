@@ -1,101 +1,128 @@
-"""Sets the kernel's grants beside the leases, and beside Slurm's books, for the whole node."""
+"""`verify` for root: of the node, of one job, or of one process."""
 
-import asyncio
-import os
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 
-from .. import client, protocol, store
+from .. import client, protocol
 from ..errors import GpufenceError, NodeError
-from ..fence import Rules, rules_in_force
-from ..ledger import Ledger
-from ..model import Gpu
-from ..node.cgroups import Hierarchy
-from ..node.nvml import Survey, Surveyor
-from . import Finding, hardware, no_guard, read_gpus, slurm
+from ..gpu import DeviceFile, Gpu
+from ..node import processes
+from . import Finding, access, hardware, holders, jobs, leases, note, slurm
+from .access import Access, Subject
+from .facts import Facts
+from .holders import Use
+from .report import Report
 
 _SECOND_LOOK_SECONDS = 2
 _DAEMON_SECONDS = 10
+_LASTING = ("no-guard", "wrong-device-file")
 
 
-@dataclass(frozen=True)
-class NodeReport:
-    granted: dict[
-        Gpu, list[str]
-    ]  # the leases, or failing that the cgroups, that the kernel lets in
-    books: list[slurm.Books]
-    findings: list[Finding]
-    notes: list[Finding]
-
-    def as_json(self) -> dict[str, object]:
-        return {
-            "ok": not self.findings,
-            "findings": [asdict(each) for each in self.findings],
-            "notes": [asdict(each) for each in self.notes],
-        }
+def verify_node() -> Report:
+    return _twice(_look_at_node)
 
 
-def verify_node() -> NodeReport:
-    if os.geteuid() != 0:
-        raise NodeError("verify needs root: it reads the guard's maps")
-    first = _look()
-    if not first.findings:
+def verify_job(name: str) -> Report:
+    return _twice(lambda: _look_at_job(name))
+
+
+def verify_process(pid: int) -> Report:
+    process = processes.identify(pid)
+    if process is None:
+        raise NodeError(f"there is no process {pid}")
+    facts = Facts(with_nvml=False)
+    subject = access.of_process(facts, process)
+    own = [use for use in holders.uses(facts) if use.holder.process == process]
+    # The kernel's answer stands without the scheduler's.
+    report = Report([note("unchecked", each) for each in facts.unchecked])
+    return _fill(report, facts, [subject], own)
+
+
+def _twice(look: Callable[[], Report]) -> Report:
+    """A job that starts or ends between two of the reads looks like a fault, but only once."""
+    first = look()
+    if all(each.kind in _LASTING for each in first.findings):
         return first
-    # A job that starts or ends between two of the reads looks like a fault, but only once.
     time.sleep(_SECOND_LOOK_SECONDS)
-    second = _look()
-    return replace(second, findings=[each for each in second.findings if each in first.findings])
+    second = look()
+    # By kind: a job that forks gives the same fault another pid.
+    kinds = {each.kind for each in first.findings}
+    second.found = [each for each in second.found if each.is_note or each.kind in kinds]
+    return second
 
 
-def _look() -> NodeReport:
-    hierarchy = Hierarchy.find()
-    gpus = read_gpus()
-    survey = (
-        asyncio.run(Surveyor().survey(with_use=True))
-        if any(not gpu.amd for gpu in gpus)
-        else Survey()
-    )
-    gpus = read_gpus(survey)
-    books = asyncio.run(slurm.read_books(hierarchy, gpus))
-    rules = rules_in_force(hierarchy)
-    ledger = store.load_ledger() or Ledger()
-    findings = list(_compare(ledger, rules, gpus)) if rules else [no_guard()]
-    findings += hardware.wrong_files(gpus)
-    findings += hardware.users_without_a_lease(survey, gpus, ledger, rules)
-    for each in books:
-        findings += slurm.compare(each, ledger, rules, gpus)
-
-    def name(cgroup_id: int) -> str:
-        lease = ledger.on_cgroup(cgroup_id)
-        return lease.name if lease else f"cgroup id {cgroup_id}"
-
-    granted: dict[Gpu, list[str]] = {gpu: [] for gpu in gpus}
-    for cgroup_id in sorted({key[0] for key in rules.grants}) if rules else ():
-        for gpu in rules.granted_to(cgroup_id, gpus) if rules else ():
-            granted[gpu] += [] if name(cgroup_id) in granted[gpu] else [name(cgroup_id)]
-    return NodeReport(
-        granted, books, findings, [*_notes(ledger, rules), *hardware.notes(survey, gpus, ledger)]
-    )
+def _look_at_node() -> Report:
+    facts = Facts(with_nvml=True)
+    subjects = [access.of_job(facts, job) for job in facts.jobs]
+    subjects += filter(None, [access.of_outsider(facts)])
+    report = Report(unchecked=facts.unchecked, is_of_node=True, books=facts.books)
+    _fill(report, facts, subjects, holders.uses(facts))
+    report.found += leases.stray_grants(facts, facts.rules) if facts.rules else ()
+    report.found += (finding for finding, _, _ in jobs.given_twice(facts.jobs))
+    report.found += (finding for books in facts.books for finding in slurm.compare(books))
+    report.found += hardware.wrong_files(facts.gpus)
+    report.found += hardware.notes(facts.survey, facts.gpus)
+    report.found += hardware.memory_in_use(facts.survey, facts.gpus, facts.jobs)
+    report.found += (*holders.unseen(facts), *_of_daemon())
+    return report
 
 
-def _notes(ledger: Ledger, rules: Rules | None) -> Iterator[Finding]:
-    for lease in ledger.live() if rules else ():
-        if not lease.enforced:
-            yield Finding("watched", f"{lease} is only watched, and can open every GPU")
+def _look_at_job(name: str) -> Report:
+    facts = Facts(with_nvml=True)
+    job = next((each for each in facts.jobs if each.name == name), None)
+    job = job or next((j for j in facts.jobs if j.claim and j.claim.job_id == name), None)
+    if job is None:
+        known = f"; {facts.unchecked[0]}" if facts.unchecked else ""
+        raise NodeError(f"there is no job {name!r} on this node{known}")
+    marks = {device for gpu in job.gpus for device in gpu.marks}
+
+    def concerns(use: Use) -> bool:
+        is_listed = any(gpu.overlaps(own) for gpu in use.listed for own in job.gpus)
+        return use.job is job or is_listed or not marks.isdisjoint(use.holder.devices)
+
+    report = Report(unchecked=facts.unchecked)
+    uses = list(filter(concerns, holders.uses(facts)))
+    _fill(report, facts, [access.of_job(facts, job)], uses)
+    report.found += (finding for finding, *both in jobs.given_twice(facts.jobs) if job in both)
+    return report
+
+
+def _fill(report: Report, facts: Facts, subjects: Sequence[Subject], uses: Sequence[Use]) -> Report:
+    report.schedulers = facts.schedulers
+    report.found += leases.of_guard(facts)
+    kernel = Access(facts, subjects)
+    for subject in subjects:
+        job = subject.job
+        own = [use for use in uses if (use.job or job) is job and (use.job or not job.name)]
+        report.rows.append(kernel.row(subject, _pids_by_file(own) if subject.processes else {}))
+        report.unchecked += kernel.unchecked(subject)
+        report.found += kernel.findings(subject, is_asked_about=not report.is_of_node)
+        report.found += leases.of_job(facts, facts.rules, job) if facts.rules else ()
+        if subject.title == str(job):
+            held = [gpu for gpu in job.gpus if any(_works_on(use, gpu) for use in own)]
+            report.found += (*leases.idle(job, held), *leases.far_cpus(job, subject.processes))
+    for use in uses:
+        occupant, found = holders.judge(facts, use)
+        report.occupants.append(occupant)
+        report.found += found
+    return report
+
+
+def _works_on(use: Use, gpu: Gpu) -> bool:
+    return use.holder.holds(gpu) or any(map(gpu.overlaps, use.listed))
+
+
+def _pids_by_file(uses: Sequence[Use]) -> dict[DeviceFile, list[int]]:
+    pids = defaultdict(list)
+    for use in uses:
+        for file in use.files:
+            pids[file].append(use.holder.process.pid)
+    return pids
+
+
+def _of_daemon() -> Iterator[Finding]:
     try:
         client.ask(protocol.Status(), _DAEMON_SECONDS)
     except GpufenceError as error:
-        yield Finding("no-daemon", str(error))
-
-
-def _compare(ledger: Ledger, rules: Rules, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    for gpu in gpus:
-        opening = (lease for lease in ledger.live() if gpu.numbers in lease.devices)
-        leased = {cgroup.id: lease for lease in opening for cgroup in lease.cgroups}
-        for cgroup_id in sorted(rules.grantees(gpu) - leased.keys()):
-            message = f"the kernel grants {gpu} to cgroup id {cgroup_id}, which has no lease on it"
-            yield Finding("grant-without-lease", message)
-        for cgroup_id in sorted(leased.keys() - rules.grantees(gpu)):
-            message = f"{leased[cgroup_id]} leases {gpu}, and the kernel has no grant for it"
-            yield Finding("lease-without-grant", message)
+        yield note("no-daemon", str(error))

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import gpufence_hooks
@@ -19,8 +19,8 @@ _WRAPPER = "USER_JOB_WRAPPER"
 # that the starter sets for a resource, and nobody else has a use for those of Disk.
 _CHAIN_NAME = "ENVIRONMENT_FOR_AssignedDisk"
 _CHAIN_VALUE = "ENVIRONMENT_VALUE_FOR_UnAssignedDisk"
-# Each of these wins over the plain START.
-_START_OVERRIDE = re.compile(r"(STARTD\.)?(SLOT(_TYPE_)?\d+[._])?START")
+# The plain START, and those that win over it.
+START_NAME = re.compile(r"(STARTD\.)?(SLOT(_TYPE_)?\d+[._])?START")
 _OFFLINE = "OFFLINE_MACHINE_RESOURCE_GPUs"
 
 
@@ -28,7 +28,7 @@ def integrate() -> tuple[str, list[str]]:
     """The configuration, and warnings for the admin."""
     wrapper = hook_path(gpufence_hooks.HTCONDOR_WRAPPER)
     warnings = []
-    if problem := _why_jobs_cannot_run(wrapper):
+    if problem := why_jobs_cannot_run(wrapper):
         warnings.append(
             f"jobs cannot run {wrapper}: {problem}; install gpufence under /opt or /usr"
         )
@@ -95,7 +95,7 @@ def _cron_lines(wrapper: Path) -> list[str]:
 
 
 def _start_lines(site: Mapping[str, str]) -> list[str]:
-    overrides = sorted(filter(_START_OVERRIDE.fullmatch, site.keys() - {"START"}))
+    overrides = sorted(filter(START_NAME.fullmatch, site.keys() - {"START"}))
     return [
         "# Keeps GPU jobs, and only those, away while they could not be fenced.",
         f"GPUFENCE_START = {advert.START}",
@@ -119,8 +119,10 @@ async def _site_settings(tool: str) -> list[tuple[str, str, str]]:
     return re.findall(r"^([\w.]+) = *(.*?) *$(?:\n # at: (.*?)(?:, line .*)?$)?", dump, re.M)
 
 
-def _why_jobs_cannot_run(wrapper: Path) -> str | None:
+def why_jobs_cannot_run(
+    wrapper: Path, hidden: Collection[str] = ("/tmp", "/var/tmp")
+) -> str | None:
     for path in wrapper.parents:
-        if str(path) in ("/tmp", "/var/tmp"):
+        if str(path) in hidden:
             return f"HTCondor gives each job its own {path}"
     return why_closed_to_users(wrapper)

@@ -1,5 +1,6 @@
 """Talks to the local startd. The collector's copy of its slots is too old to trust."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -21,17 +22,16 @@ class Startd:
         program = processes.root_program(process)
         self._tool_directories = [program.parent, program.parent.parent / "bin"] if program else []
         self._environment = dict(os.environ)
-        if config := processes.environment_variable(process, "CONDOR_CONFIG"):
-            self._environment["CONDOR_CONFIG"] = config
+        with contextlib.suppress(PermissionError):  # doctor, run by a user
+            if config := processes.environment_variable(process, "CONDOR_CONFIG"):
+                self._environment["CONDOR_CONFIG"] = config
 
     async def slot_ads(self, *slots: str) -> list[Ad]:
         """Those slots, and every slot that has GPUs."""
         named = f'stringListMember(splitSlotName(Name)[0], "{",".join(slots)}")'
         wanted = f"AssignedGPUs =!= undefined || {named}"
         address = await self._address()
-        output = await self._run(
-            "condor_status", "-direct", address, "-json", "-constraint", wanted
-        )
+        output = await self.run("condor_status", "-direct", address, "-json", "-constraint", wanted)
         try:
             # Attribute names ignore case.
             ads = json.loads(
@@ -47,14 +47,14 @@ class Startd:
 
     async def reconfigure(self) -> None:
         """It returns before the startd has, and does not say whether the startd obeyed."""
-        await self._run("condor_reconfig", "-addr", await self._address(), "-startd")
+        await self.run("condor_reconfig", "-addr", await self._address(), "-startd")
 
     async def _address(self) -> str:
         if self._address_file is None or not self._address_file.exists():
             pairs = itertools.pairwise(processes.command_line(self.process))
             local_name = next((pair for pair in pairs if pair[0] == "-local-name"), ())
             question = ("-subsystem", "STARTD", *local_name, "STARTD_ADDRESS_FILE")
-            self._address_file = Path((await self._run("condor_config_val", *question)).strip())
+            self._address_file = Path((await self.run("condor_config_val", *question)).strip())
         try:
             address = self._address_file.read_text(errors="replace").partition("\n")[0].strip()
         except OSError as error:
@@ -63,7 +63,7 @@ class Startd:
             raise SchedulerError(f"cannot find the startd: {self._address_file} holds no address")
         return address
 
-    async def _run(self, name: str, *arguments: str) -> str:
+    async def run(self, name: str, *arguments: str) -> str:
         tool = tools.find(name, self._tool_directories)
         if tool is None:
             raise SchedulerError(f"cannot ask the startd: {name} is not on the daemon's PATH")

@@ -44,7 +44,7 @@ def integrate() -> tuple[str, list[str]]:
         conf, cgroup_conf = read_confs(path) if path else (Conf(), Conf())
     except SlurmError as error:
         raise GpufenceError(str(error)) from error
-    if path and _loads_pyxis(path.parent / conf.last("PlugStackConfig", "plugstack.conf")):
+    if path and loads_pyxis(path.parent / conf.last("PlugStackConfig", "plugstack.conf")):
         del hooks["TaskProlog"]
         warnings.append(
             "pyxis runs a TaskProlog inside containers, where ours is not: it is left out"
@@ -61,15 +61,15 @@ def configuration(hooks: Mapping[str, Path], conf: Conf, version: Version) -> st
     lines = [
         "",  # the file may not end in a newline
         "# gpufence: keep these lines after your own, and in place of any earlier ones of ours.",
-        f"PrologFlags={','.join(_flags(conf))}",
+        f"PrologFlags={','.join(prolog_flags(conf))}",
     ]
     for key, hook in hooks.items():
         lines += _hook_lines(key, hook, conf, version)
-    lines.append(f"HealthCheckInterval={_interval(conf) or _HEALTH_CHECK_SECONDS}")
+    lines.append(f"HealthCheckInterval={health_interval(conf) or _HEALTH_CHECK_SECONDS}")
     return "\n".join(lines) + "\n"
 
 
-def _flags(conf: Conf) -> list[str]:
+def prolog_flags(conf: Conf) -> list[str]:
     """Slurm will not start with both Contain and NoHold."""
     kept = [flag for flag in conf.words("PrologFlags") if flag.lower() != "nohold"]
     return kept if contains_jobs(conf) else [*kept, "Contain"]
@@ -92,17 +92,17 @@ def _hook_lines(key: str, hook: Path, conf: Conf, version: Version) -> list[str]
     return [f"{key}={hook}", *(chain if theirs else [])]
 
 
-def _loads_pyxis(plugstack: Path, depth: int = 4) -> bool:
+def loads_pyxis(plugstack: Path, depth: int = 4) -> bool:
     try:
         text = re.sub("#.*", "", plugstack.read_text(errors="replace"))
     except OSError:
         return False
     patterns = re.findall(r"^\s*include\s+(\S+)", text, re.M) if depth else []
     included = (each for pattern in patterns for each in glob.glob(str(plugstack.parent / pattern)))
-    return "pyxis" in text or any(_loads_pyxis(Path(each), depth - 1) for each in included)
+    return "pyxis" in text or any(loads_pyxis(Path(each), depth - 1) for each in included)
 
 
-def _interval(conf: Conf) -> int:
+def health_interval(conf: Conf) -> int:
     text = conf.last("HealthCheckInterval")
     return int(text) if text.isdecimal() else 0
 
@@ -114,11 +114,16 @@ def warnings_about(conf: Conf) -> Iterator[str]:
         yield "slurm.conf has gpufence's lines already: replace those, or the hooks run twice"
     if "nohold" in map(str.lower, conf.words("PrologFlags")):
         yield "PrologFlags loses NoHold, which Slurm does not allow beside Contain"
-    if not _interval(conf) and (theirs := conf.last("HealthCheckProgram")):
+    if not health_interval(conf) and (theirs := conf.last("HealthCheckProgram")):
         yield f"{theirs} had no HealthCheckInterval, and will now run regularly"
+    if flaw := health_states_flaw_in(conf):
+        yield f"{flaw}; use ANY"
+
+
+def health_states_flaw_in(conf: Conf) -> str | None:
     states = set(map(str.upper, conf.words("HealthCheckNodeState"))) - {"CYCLE"}
-    if states and not states & {"ANY", "IDLE"}:
-        yield (
-            "HealthCheckNodeState leaves out drained nodes, so one that gpufence drains is not "
-            "resumed; use ANY"
-        )
+    if not states or states & {"ANY", "IDLE"}:
+        return None
+    return (
+        "HealthCheckNodeState leaves out drained nodes, so one that gpufence drains is not resumed"
+    )

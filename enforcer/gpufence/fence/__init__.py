@@ -1,56 +1,23 @@
-"""Makes the guard say what the ledger says. The only module that talks to gpufence_bpf."""
+"""Makes the guard say what the ledger says. The only package that talks to gpufence_bpf."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gpufence_bpf import features, guard, maps
 from gpufence_bpf.errors import BpfError
 from gpufence_bpf.program import MAX_LEVELS, DeviceRange, Policy
 
-from . import paths
-from .errors import NodeError
-from .model import Gpu, Lease, State
-from .node import mounts
-from .node.cgroups import Hierarchy
+from .. import paths
+from ..errors import NodeError
+from ..model import Lease
+from ..node import mounts
+from ..node.cgroups import Hierarchy
+from .loaded import Loaded
+from .rules import Exemptions, Rules
 
 # The rest is room for the levels above our cgroup namespace, which we cannot count.
 MAX_LEASE_DEPTH = MAX_LEVELS // 2
-
-
-@dataclass(frozen=True)
-class Exemptions:
-    uids: frozenset[int]
-    cgroup_ids: frozenset[int]
-
-
-@dataclass(frozen=True)
-class Rules:
-    """What the maps hold."""
-
-    grants: frozenset[maps.Key]  # cgroup id, major, minor
-    leased: frozenset[int]
-    watched: frozenset[int]
-    exemptions: Exemptions
-
-    def grantees(self, gpu: Gpu) -> set[int]:
-        """Cgroup ids. A GPU's include those of its instances."""
-        own = gpu.numbers
-        return {key[0] for key in self.grants if key[1:] == own}
-
-    def granted_to(self, cgroup_id: int, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
-        """A lease on an instance opens its parent too, but not all that the parent has."""
-        devices = {key[1:] for key in self.grants if key[0] == cgroup_id}
-        found = [gpu for gpu in gpus if gpu.numbers in devices]
-        instances = [gpu for gpu in found if gpu.mig]
-        whole = [
-            gpu
-            for gpu in found
-            if not gpu.mig
-            and (not any(map(gpu.overlaps, instances)) or (gpu.drm and gpu.devices <= devices))
-        ]
-        return tuple(g for g in found if g in whole or (g.mig and not any(map(g.overlaps, whole))))
 
 
 class Denial(NamedTuple):
@@ -61,26 +28,30 @@ class Denial(NamedTuple):
 
 
 @contextlib.contextmanager
-def _as_node_error() -> Iterator[None]:
+def as_node_error() -> Iterator[None]:
     try:
         yield
     except BpfError as error:
         raise NodeError(str(error)) from error
 
 
+def has_bpffs() -> bool:
+    return paths.PINS.parent in (mount.point for mount in mounts.visible("bpf"))
+
+
 class Fence:
-    @_as_node_error()
+    @as_node_error()
     def __init__(self, hierarchy: Hierarchy) -> None:
         bpffs = paths.PINS.parent
-        if bpffs not in (mount.point for mount in mounts.visible("bpf")):
+        if not has_bpffs():
             # Not mounted by us: in a private mount namespace the pins would die with the daemon.
             raise NodeError(f"no bpffs is mounted on {bpffs}; run: mount -t bpf bpf {bpffs}")
         self._guard = guard.Guard(paths.PINS, hierarchy.root)
         self._features: features.Features | None = None
-        self._policy: Policy | None = None
+        self._loaded: Loaded | None = None
 
     @property
-    @_as_node_error()
+    @as_node_error()
     def armed(self) -> bool:
         return self._guard.armed
 
@@ -102,25 +73,35 @@ class Fence:
     def walks_ancestors(self) -> bool:
         return bool(self._features and self._features.walk)
 
-    @_as_node_error()
+    @property
+    @as_node_error()
+    def program_id(self) -> int | None:
+        return self._guard.program_id if self._guard.armed else None
+
+    @property
+    @as_node_error()
+    def map_ids(self) -> frozenset[int]:
+        return self._guard.map_ids
+
+    @as_node_error()
     def arm(self, fenced: Iterable[tuple[int, int, int]], audit: bool) -> None:
         """Cheap when the right program is already attached and pinned."""
         policy = Policy(tuple(DeviceRange(*each) for each in fenced), audit)
-        if policy == self._policy and self._guard.armed:
+        if self._loaded == Loaded(self.program_id or 0, policy):
             self._guard.pin()
             return
         self._features = self._features or features.detect()
-        self._guard.arm(policy, self._features)
-        self._policy = policy
+        self._loaded = Loaded(self._guard.arm(policy, self._features), policy)
+        self._loaded.save()
 
-    @_as_node_error()
+    @as_node_error()
     def detach(self) -> None:
         self._guard.detach()
 
-    @_as_node_error()
+    @as_node_error()
     def apply(self, leases: Iterable[Lease], exemptions: Exemptions, only_revoke: bool) -> None:
         """Writes only the difference, so what stays allowed is never denied in between."""
-        wanted = _rules_for(list(leases), exemptions)
+        wanted = Rules.of(list(leases), exemptions)
         # Every step must leave a safe state: a cgroup is marked before it gets its grants, and
         # loses them before its mark.
         steps = [
@@ -134,13 +115,17 @@ class Fence:
         grants.discard(granted - wanted.grants)
         if only_revoke:
             return
-        for table, keys in steps:
-            present = table.keys()
-            table.discard(present - keys)
-            table.add(keys - present)
+        changes = [(table, table.keys(), keys) for table, keys in steps]
+        # All that comes before any that goes: an exemption can move from a user to a cgroup.
+        try:
+            for table, present, keys in changes:
+                table.add(keys - present)
+        finally:
+            for table, present, keys in changes:
+                table.discard(present - keys)
         grants.add(wanted.grants - granted)
 
-    @_as_node_error()
+    @as_node_error()
     def rules(self) -> Rules:
         def ids(spec: maps.MapSpec) -> frozenset[int]:
             return frozenset(key[0] for key in self._guard.map(spec).keys())
@@ -149,34 +134,20 @@ class Fence:
         grants = frozenset(self._guard.map(maps.GRANTS).keys())
         return Rules(grants, ids(maps.LEASED), ids(maps.WATCHED), exemptions)
 
-    @_as_node_error()
-    def denials(self) -> set[Denial]:
-        return {Denial(*key) for key in self._guard.map(maps.DENIALS).keys()}
+    @as_node_error()
+    def denials(self) -> dict[Denial, int]:
+        table = self._guard.map(maps.DENIALS)
+        return {Denial(*key): count for key in table.keys() if (count := table.value(key))}
+
+    @as_node_error()
+    def forget(self, denials: Iterable[Denial]) -> None:
+        self._guard.map(maps.DENIALS).discard(denials)
 
 
-def rules_in_force(hierarchy: Hierarchy) -> Rules | None:
-    """None if no guard is armed."""
-    fence = Fence(hierarchy) if paths.PINS.exists() else None
-    return fence.rules() if fence and fence.armed else None
-
-
-@_as_node_error()
+@as_node_error()
 def remove_guard() -> bool:
     """Returns whether there was one."""
     return guard.remove(paths.PINS)
-
-
-def _rules_for(leases: list[Lease], exemptions: Exemptions) -> Rules:
-    grants = frozenset(
-        (cgroup.id, *device)
-        for lease in leases
-        if lease.state is State.LEASED
-        for cgroup in lease.cgroups
-        for device in lease.devices
-    )
-    leased = frozenset(c.id for lease in leases if lease.enforced for c in lease.cgroups)
-    watched = frozenset(c.id for lease in leases if not lease.enforced for c in lease.cgroups)
-    return Rules(grants, leased, watched, exemptions)
 
 
 def _as_keys(ids: Iterable[int]) -> set[maps.Key]:

@@ -1,0 +1,50 @@
+"""What several commands share."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+
+from .. import client, protocol
+from ..errors import GpufenceError, printable
+
+JSON_FORMAT = 1
+
+_COMPLETION_SECONDS = 1
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def print_json(document: dict[str, Any], indent: int | None = 2) -> None:
+    click.echo(json.dumps({"format": JSON_FORMAT, **document}, indent=indent))
+
+
+def answer(as_json: bool, document: dict[str, Any], lines: Iterable[str]) -> None:
+    if as_json:
+        print_json(document)
+    else:
+        click.echo("".join(f"{printable(line)}\n" for line in lines), nl=False)
+
+
+def tell_slurm() -> None:
+    from ..schedulers.slurm.prompt import drain_or_resume
+
+    drain_or_resume()
+
+
+def _completing(
+    choices: Callable[[protocol.Reply], Iterable[object]],
+) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    def complete(_context: click.Context, _parameter: click.Parameter, begun: str) -> list[str]:
+        with contextlib.suppress(GpufenceError):
+            names = map(str, choices(client.ask(protocol.Status(), _COMPLETION_SECONDS)))
+            return [name for name in names if name.startswith(begun) and name.isprintable()]
+        return []
+
+    return complete
+
+
+complete_lease = _completing(lambda status: (lease["name"] for lease in status["leases"]))
+complete_gpu = _completing(lambda status: (gpu["id"] for gpu in status["gpus"]))

@@ -1,0 +1,107 @@
+"""Commands that set a node up, and switch gpufence on and off."""
+
+from pathlib import Path
+
+import click
+
+from .. import client, paths, protocol
+from ..errors import warn
+from .common import answer, json_option, print_json, tell_slurm
+from .failures import Command
+
+
+@click.command(cls=Command)
+@click.option(
+    "--config",
+    "file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help=f"Read this file instead of {paths.CONFIG}.",
+)
+@click.option("--check", is_flag=True, help="Print the settings as JSON, and start nothing.")
+def daemon(file: Path | None, check: bool) -> None:
+    """Arm the guard and serve leases, in the foreground.
+
+    Stopping the daemon leaves the guard armed. SIGHUP is as `gpufence reload`.
+    """
+    import logging
+
+    from .. import config
+
+    if check:
+        print_json(config.as_table(config.load(file or paths.CONFIG)))
+        return
+    from ..daemon import run
+    from ..trail import journal
+
+    logging.basicConfig(level=logging.INFO, handlers=[journal.Handler()])
+    run(file.absolute() if file else paths.CONFIG)
+
+
+@click.command(cls=Command)
+@json_option
+def reload(as_json: bool) -> None:
+    """Have the daemon read its configuration again.
+
+    It returns once the new settings are in force. A file with a fault changes nothing.
+    """
+    reply = client.ask(protocol.Reload())
+    lines = [f"Now: {each}" for each in reply["changes"]] or [f"{reply['file']} has no change."]
+    answer(as_json, reply, lines)
+    if reply["mode"] == "disarmed":
+        warn("the node stays disarmed until the daemon next starts")
+    tell_slurm()
+
+
+@click.command(cls=Command)
+@json_option
+def disarm(as_json: bool) -> None:
+    """Remove the guard until the daemon next starts. Signals no job."""
+    from ..disarm import disarm, put_gpus_back_online
+
+    was_armed, renumbered = disarm()
+    lines = ["The guard is removed." if was_armed else "No guard was armed."]
+    lines.append("Nothing is fenced until the daemon next starts.")
+    if renumbered:
+        lines.append(
+            "These jobs number their GPUs from 0, so a new process may pick the wrong one:"
+        )
+    lines += (f"  {lease}: {', '.join(map(str, lease.gpus))}" for lease in renumbered)
+    answer(
+        as_json, {"was_armed": was_armed, "renumbered": [each.name for each in renumbered]}, lines
+    )
+    put_gpus_back_online()
+    tell_slurm()
+
+
+@click.command(cls=Command)
+@click.argument("scheduler", type=click.Choice(["htcondor", "slurm"]))
+@json_option
+def integrate(scheduler: str, as_json: bool) -> None:
+    """Print the lines to add to a scheduler's configuration."""
+    if scheduler == "htcondor":
+        from ..schedulers.htcondor.integrate import integrate
+    else:
+        from ..schedulers.slurm.integrate import integrate
+
+    configuration, warnings = integrate()
+    if as_json:
+        print_json({"configuration": configuration, "warnings": warnings})
+    else:
+        click.echo(configuration, nl=False)
+    for warning in warnings:
+        warn(f"warning: {warning}")
+
+
+@click.command(cls=Command)
+@click.argument("shell", type=click.Choice(["bash", "fish", "zsh"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print a shell's completion script.
+
+    In bash: eval "$(gpufence completion bash)"
+    """
+    from click.shell_completion import get_completion_class
+
+    script = get_completion_class(shell)
+    assert script
+    click.echo(script(context.find_root().command, {}, "gpufence", "_GPUFENCE_COMPLETE").source())

@@ -1,0 +1,59 @@
+"""What the checks share."""
+
+import contextlib
+import os
+from functools import cached_property
+from pathlib import Path
+
+from .. import client, config, paths, protocol, store
+from ..errors import ConfigError, GpufenceError, NodeError
+from ..gpu import Gpu
+from ..node import inventory
+from ..node.cgroups import Hierarchy
+
+_DAEMON_SECONDS = 10
+
+
+class Site:
+    def __init__(self) -> None:
+        self.is_root = os.geteuid() == 0
+        self.seen: dict[str, str] = {}  # a line for each topic
+        self.schedulers: list[str] = []
+        self.has_hooks = False
+        self.can_use_bpf = False
+        self.job_homes: dict[str, str] = {}  # cgroups that users' code runs in or below, and why
+        self.job_users: dict[str, str] = {}  # accounts that jobs run as, and which setting says so
+        self.docker_cgroup: str | None = None
+
+        self.status: protocol.Reply | None = None
+        self.silence = ""
+        try:
+            self.status = client.ask(protocol.Status(), _DAEMON_SECONDS)
+        except GpufenceError as error:
+            self.silence = str(error)
+        self.config_file = Path((self.status or {}).get("config_file", paths.CONFIG))
+        self.config, self.config_fault = config.Config(), ""
+        try:
+            self.config = config.load(self.config_file)
+        except ConfigError as error:
+            self.config_fault = str(error)
+        self.hierarchy: Hierarchy | None = None
+        with contextlib.suppress(NodeError):
+            self.hierarchy = Hierarchy.find()
+
+    @property
+    def mode(self) -> str:
+        if store.is_disarmed():
+            return store.DISARMED
+        return str(self.status["mode"]) if self.status else self.config.mode
+
+    @cached_property
+    def gpus(self) -> list[Gpu]:
+        return inventory.read_gpus(self.config.amd_gpus)
+
+    def setting(self, key: str, value: object) -> str:
+        """The fix for one of gpufence's own."""
+        return f"{config.as_line(key, value)}   # in {self.config_file}; then: gpufence reload"
+
+    def exempting_cgroup(self, path: str) -> str:
+        return self.setting("exempt_cgroups", [*self.config.exempt_cgroups, path])

@@ -1,0 +1,59 @@
+"""Where a process runs: in a container, in a cgroup of version 1, or far from a GPU."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..model import ProcessId
+from . import mounts, processes
+
+_ENGINES = re.compile(
+    r"/(?:docker|libpod|crio|cri-containerd|nerdctl)-[0-9a-f]{12}|/(?:docker|lxc|machine\.slice)/"
+    r"|/(?:kubepods|lxc\.payload|libpod_parent)"
+)
+
+
+def is_in_container(process: ProcessId, cgroup_path: str) -> bool:
+    """A mount namespace alone is no sign: systemd gives one to many services."""
+    if _ENGINES.search(cgroup_path):
+        return True
+    try:
+        ours, its = (os.readlink(f"/proc/{pid}/ns/pid") for pid in ("self", process.pid))
+        return ours != its or _root_of("self") != _root_of(process.pid)
+    except OSError:
+        return False
+
+
+def _root_of(pid: int | str) -> tuple[str, str] | None:
+    """From the mount table: the directory itself may be on a dead mount."""
+    roots = [(each.device, each.root) for each in mounts.table(pid) if each.point == Path("/")]
+    return roots[-1] if roots else None
+
+
+def v1_devices_cgroup(process: ProcessId) -> Path | None:
+    if path := processes.v1_cgroup_path(process, "devices"):
+        for mount in mounts.visible("cgroup"):
+            if mount.root == "/" and (mount.point / "devices.list").exists():
+                return mount.point / path.lstrip("/")
+    return None
+
+
+def cpus_of(running: Iterable[ProcessId]) -> set[int]:
+    cpus = set()
+    for process in running:
+        with contextlib.suppress(OSError):
+            cpus |= os.sched_getaffinity(process.pid)
+    return cpus
+
+
+def numa_home(pci_address: str) -> tuple[int, set[int]] | None:
+    """A device's NUMA node, and that node's CPUs."""
+    folder = Path("/sys/bus/pci/devices", pci_address.lower())
+    with contextlib.suppress(OSError, ValueError):
+        node = int((folder / "numa_node").read_text())
+        spans = (each.partition("-") for each in (folder / "local_cpulist").read_text().split(","))
+        cpus = {cpu for low, _, high in spans for cpu in range(int(low), int(high or low) + 1)}
+        return (node, cpus) if node >= 0 else None
+    return None

@@ -1,0 +1,60 @@
+"""Has the node scanned for holders, by a child that can be left behind if it gets stuck."""
+
+import asyncio
+import contextlib
+import json
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from ..errors import NodeError, describe
+from ..model import Gpu, Holder
+
+SCAN_SECONDS = 20
+
+_MAX_ANSWER_BYTES = 1 << 26
+
+
+class ScannerChild:
+    """It stays between scans, because starting Python takes longer than a handover should."""
+
+    def __init__(self) -> None:
+        self.cpu_seconds = 0.0  # of the last scan
+        self._child: asyncio.subprocess.Process | None = None
+
+    async def scan(self, gpus: Iterable[Gpu]) -> list[Holder]:
+        devices = sorted({device for gpu in gpus for device in gpu.devices})
+        answer: dict[str, Any]
+        try:
+            line = await asyncio.wait_for(self._ask(json.dumps(devices)), SCAN_SECONDS)
+            answer = json.loads(line) if line else {"error": "the scanner died"}
+        except asyncio.TimeoutError:
+            answer = {"error": f"no answer in {SCAN_SECONDS} s"}
+        except (OSError, ValueError) as error:
+            answer = {"error": describe(error)}
+        if "error" in answer:
+            await self.stop()
+            raise NodeError(f"the node could not be scanned for holders: {answer['error']}")
+        self.cpu_seconds = answer["cpu_seconds"]
+        return [Holder.from_json(record) for record in answer["holders"]]
+
+    async def stop(self) -> None:
+        if child := self._child:
+            self._child = None
+            with contextlib.suppress(ProcessLookupError):
+                child.kill()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(child.wait(), 1)  # a stuck thread keeps it from ending
+
+    async def _ask(self, request: str) -> bytes:
+        if self._child is None or self._child.returncode is not None:
+            self._child = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "gpufence.node.scanner"),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                cwd="/",
+                limit=_MAX_ANSWER_BYTES,
+            )
+        assert self._child.stdin and self._child.stdout
+        self._child.stdin.write(f"{request}\n".encode())
+        return await self._child.stdout.readline()
