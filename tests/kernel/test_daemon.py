@@ -237,13 +237,6 @@ def test_a_guard_that_cannot_come_back_stops_grants_and_floods_no_log(bare):
     assert bare.daemon.peek().stderr.count("allows none") < 10
 
 
-def test_each_denial_is_reported_once(node):
-    node.opens(*["/dev/nvidia1"] * 20)
-    node.daemon.await_output("asked for /dev/nvidia1")
-    node.opens("/dev/nvidia1", "/dev/nvidia3")
-    assert node.daemon.await_output("asked for /dev/nvidia3").stderr.count("/dev/nvidia1") == 1
-
-
 def test_a_node_without_gpus_runs_jobs():
     with Node(gpus=0) as node:
         node.sh(

@@ -1,6 +1,5 @@
 """DRM nodes, NVML, and hardware that comes, goes or fails."""
 
-import json
 import os
 import re
 import stat
@@ -25,10 +24,8 @@ def changed(index, **fields):
 
 
 def verify(node, code=0):
-    result = node.gpufence("verify", "--json")
-    assert result.returncode == code, result
-    report = json.loads(result.stdout)
-    return {each["kind"]: each["message"] for each in report["findings"] + report["notes"]}
+    found = node.check("verify", code=code)["found"]
+    return {kind: each["message"] for kind, each in found.items() if kind != "idle"}
 
 
 def test_drm_nodes_follow_the_lease_and_other_adapters_stay_open(bare):

@@ -1,7 +1,6 @@
 """A real Slurm cluster in a guest. Each slurmd has a simulated node, and its own gpufence."""
 
 import itertools
-import json
 import os
 import re
 import signal
@@ -121,10 +120,9 @@ class Host(GuestNode):
         eventually(is_clean, "the jobs' cgroups to go")
 
     def findings(self):
-        result = self.gpufence("verify", "--json")
-        found = {each["kind"]: each["message"] for each in json.loads(result.stdout)["findings"]}
-        assert result.returncode == bool(found), result
-        return found
+        report = self.check("verify")
+        assert not report["unchecked"]
+        return {each["kind"]: each["message"] for each in report["findings"]}
 
     def await_no_lease(self):
         eventually(lambda: not self.leases(), "the leases to end")

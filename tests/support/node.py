@@ -188,6 +188,26 @@ class Node:
         assert result.returncode == 0, result
         return json.loads(result.stdout)
 
+    def check(self, *command, code=None, **options):
+        """`verify` or `doctor`, as JSON. Its `found` has findings and notes by kind."""
+        result = self.gpufence(*command, "--json", **options)
+        assert result.stdout, result
+        report = json.loads(result.stdout)
+        expected = 1 if report["findings"] else 3 if report["unchecked"] else 0
+        assert result.returncode == expected and code in (None, expected), result
+        assert (report["format"], report["ok"]) == (1, expected == 0)
+        report["kinds"] = [each["kind"] for each in report["findings"]]
+        report["found"] = {each["kind"]: each for each in report["notes"] + report["findings"]}
+        return report
+
+    def log(self, *options):
+        lines = self.output(GPUFENCE, "log", "--json", *options).splitlines()
+        return [json.loads(line) for line in lines]
+
+    def reload(self, text):
+        self.configure(text)
+        return self.output(GPUFENCE, "reload")
+
     def states(self):
         return [gpu["state"] for gpu in self.status()["gpus"]]
 

@@ -5,6 +5,7 @@ import os
 import platform
 import struct
 
+from gpufence.paths import PINS
 from gpufence_bpf import syscalls
 from gpufence_bpf.asm import Label, Register, Size, assemble, jump_if, leave, load, move
 
@@ -21,8 +22,7 @@ def cgroup_id(path):
     return os.stat(f"/sys/fs/cgroup{path}").st_ino
 
 
-def attach_denial(cgroup, minor, flags):
-    """Denies one GPU the old way, without a link, as schedulers and runtimes do."""
+def load_denial(minor, name="foreign"):
     r0, r1, r2 = Register.R0, Register.R1, Register.R2
     lines = [
         move(r0, 1),
@@ -34,11 +34,30 @@ def attach_denial(cgroup, minor, flags):
         Label("out"),
         leave(),
     ]
-    program = syscalls.program_load("foreign", assemble(lines, {}))
+    return syscalls.program_load(name, assemble(lines, {}))
+
+
+def swap_guard(name):
+    """For a program that lets everyone in."""
+    syscalls.link_update(syscalls.open_pinned(PINS / "guard"), load_denial(200, name))
+
+
+def move_guard(cgroup):
+    link = syscalls.link_create(
+        load_denial(200), os.open(f"/sys/fs/cgroup{cgroup}", os.O_DIRECTORY)
+    )
+    (PINS / "guard").unlink()
+    syscalls.pin(link, PINS / "guard")
+
+
+def attach_denial(cgroup, minor, flags, name="foreign"):
+    """Denies one GPU the old way, without a link, as schedulers and runtimes do. Returns its id."""
+    program = load_denial(minor, name)
     target = os.open(f"/sys/fs/cgroup{cgroup}", os.O_DIRECTORY)
     attr = struct.pack("=IIII", target, program, _CGROUP_DEVICE, flags)
     libc = ctypes.CDLL(None, use_errno=True)
     assert libc.syscall(_BPF, _PROG_ATTACH, attr, len(attr)) == 0, os.strerror(ctypes.get_errno())
+    return syscalls.program_info(program).id
 
 
 def in_effect(cgroup="/"):

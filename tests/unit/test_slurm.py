@@ -160,7 +160,7 @@ def test_the_queue():
 def test_the_nodes_books_against_the_jobs(booked, found):
     jobs = {Record("1", "1", "RUNNING", 1, "alice", "n1", False): Use(2, {0, 1}, frozenset())}
     node = books.Books("n1", [None] * 4, jobs, controller.parse_use(booked), {})
-    findings = books.compare(node, None, None, [])
+    findings = books.compare(node)
     assert {each.kind: each.message.rpartition(": ")[2] for each in findings} == found
 
 

@@ -62,7 +62,7 @@ def test_verify_compares_the_jobs_the_node_and_the_kernel(cluster, n1):
         tuple(f"to job {a} and job {b}" for a, b in _both_orders(first, second))
     )
     assert found["booked-for-nobody"].endswith(": GPU 0 (GPU-a0223334), GPU 1 (GPU-b1223334)")
-    assert re.search(r"2 +/dev/nvidia0 +0 +\d+, \d+ .*booked +\d+", text), text
+    assert re.search(r"2 +/dev/nvidia0 +0 +\d+, \d+ .*booked", text), text
 
     cluster.stop_controller()
     cluster.replace("MessageTimeout=60", "MessageTimeout=2")

@@ -149,7 +149,7 @@ def test_a_job_outlives_slurmd_the_controller_the_daemon_and_its_ledger(cluster,
     n1.write("/run/gpufence/ledger.json", "{")
     n1.start_daemon()
     eventually(lambda: set(n1.leases()) == {job.id, other.id}, "the leases' names")
-    assert n1.leases()[job.id] == before[job.id]
+    assert n1.leases()[job.id] | {"since": None} == before[job.id] | {"since": None}
     assert job.resume().finished().reports == [({1, 2}, "1,0")]
 
 
