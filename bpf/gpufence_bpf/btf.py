@@ -11,7 +11,7 @@ KERNEL_BTF = Path("/sys/kernel/btf/vmlinux")
 
 _MAGIC = 0xEB9F
 _HEADER = struct.Struct("=HBBIIIII")
-_TYPE = struct.Struct("=III")  # name, kind and member count, size or referenced type
+_TYPE_WORDS = 3  # name, kind and member count, size or referenced type
 _MEMBER = struct.Struct("=III")  # name, type, offset in bits
 _STRUCT, _UNION = 4, 5
 # What follows a type's record, by kind: (bytes, bytes per member).
@@ -39,7 +39,6 @@ _TRAILERS = {
 
 
 class _Type(NamedTuple):
-    name: int
     kind: int
     members: int
     has_bitfields: bool
@@ -57,9 +56,9 @@ class Btf:
             raise BpfError("the kernel's BTF is cut short")
         self._records = data[header + types :][:types_size]
         self._names = data[header + names :][:names_size]
-        self._types: list[_Type] = []  # type id n is at n - 1
-        self._structs: dict[bytes, _Type] = {}
-        self._position = 0
+        self._words = memoryview(self._records[: types_size // 4 * 4]).cast("I")
+        self._starts = [0]  # in words: type id n is at n - 1, and the first unread one is last
+        self._structs: dict[bytes, int] = {}  # their type ids
 
     @classmethod
     def of_kernel(cls) -> "Btf":
@@ -71,38 +70,45 @@ class Btf:
     def offsets(self, struct_name: str) -> dict[str, int]:
         """Each member's offset in bytes, with those of anonymous structs and unions."""
         name = struct_name.encode()
-        while name not in self._structs:
-            self._read_type(f"struct {struct_name}")
-        return dict(self._members(self._structs[name], 0, ()))
+        if name not in self._structs:
+            self._read_on(f"struct {struct_name}", name=name)
+        return dict(self._members(self._type(self._structs[name]), 0, ()))
 
     def _members(self, parent: _Type, base: int, via: tuple[int, ...]) -> Iterator[tuple[str, int]]:
-        body = self._records[parent.body :][: parent.members * _MEMBER.size]
+        body = self._records[parent.body : parent.body + parent.members * _MEMBER.size]
         for name, type_id, bits in _MEMBER.iter_unpack(body):
             offset = base + (bits & 0xFFFFFF if parent.has_bitfields else bits) // 8
             if name:
                 yield self._name(name).decode(errors="replace"), offset
             elif type_id and type_id not in via:
-                while len(self._types) < type_id:
-                    self._read_type(f"type {type_id}")
-                inner = self._types[type_id - 1]
+                inner = self._type(type_id)
                 if inner.kind in (_STRUCT, _UNION):
                     yield from self._members(inner, offset, (*via, type_id))
 
-    def _read_type(self, wanted: str) -> None:
-        body = self._position + _TYPE.size
-        if body > len(self._records):
-            raise BpfError(f"the kernel's BTF has no {wanted}")
-        name, info, _ = _TYPE.unpack_from(self._records, self._position)
-        kind, members = info >> 24 & 0x1F, info & 0xFFFF
-        if kind not in _TRAILERS:
-            raise BpfError(f"the kernel's BTF has a type of unknown kind {kind}")
-        fixed, each = _TRAILERS[kind]
-        self._position = body + fixed + each * members
-        if self._position > len(self._records):
-            raise BpfError("the kernel's BTF is cut short")
-        self._types.append(_Type(name, kind, members, bool(info >> 31), body))
-        if kind == _STRUCT and name:
-            self._structs.setdefault(self._name(name), self._types[-1])
+    def _type(self, type_id: int) -> _Type:
+        if type_id >= len(self._starts):
+            self._read_on(f"type {type_id}", type_id=type_id)
+        start = self._starts[type_id - 1]
+        info = self._words[start + 1]
+        return _Type(info >> 24 & 0x1F, info & 0xFFFF, bool(info >> 31), 4 * (start + _TYPE_WORDS))
+
+    def _read_on(self, wanted: str, name: bytes | None = None, type_id: int | None = None) -> None:
+        """One plain loop: the daemon's start waits for it."""
+        words, starts, end = self._words, self._starts, len(self._words)
+        at = starts[-1]
+        while name not in self._structs and len(starts) - 1 != type_id:
+            if at + _TYPE_WORDS > end:
+                raise BpfError(f"the kernel's BTF has no {wanted}")
+            start, info = at, words[at + 1]
+            if (kind := info >> 24 & 0x1F) not in _TRAILERS:
+                raise BpfError(f"the kernel's BTF has a type of unknown kind {kind}")
+            fixed, each = _TRAILERS[kind]
+            at += _TYPE_WORDS + (fixed + each * (info & 0xFFFF)) // 4
+            if at > end:
+                raise BpfError("the kernel's BTF is cut short")
+            if kind == _STRUCT and words[start]:
+                self._structs.setdefault(self._name(words[start]), len(starts))
+            starts.append(at)
 
     def _name(self, offset: int) -> bytes:
         return self._names[offset : self._names.find(b"\0", offset)]
