@@ -18,6 +18,8 @@ ffi.cdef("""
     int64_t cached_character_device(int, const char *);
     int compare_descriptor_tables(int, int);
     int open_cgroup(int, uint64_t);
+    int open_process(int);
+    int signal_process(int, int);
 """)
 ffi.set_source(
     "gpufence.node._linux",
@@ -60,6 +62,17 @@ ffi.set_source(
     static int compare_descriptor_tables(int one, int other)
     {
         return (int)syscall(__NR_kcmp, one, other, KCMP_FILES, 0UL, 0UL);
+    }
+
+    /* Python has these two only if it was built with headers that do, and conda's is not. */
+    static int open_process(int pid)
+    {
+        return (int)syscall(__NR_pidfd_open, pid, 0U);
+    }
+
+    static int signal_process(int pidfd, int number)
+    {
+        return (int)syscall(__NR_pidfd_send_signal, pidfd, number, NULL, 0U);
     }
 
     /* A cgroup's id is its file handle. */

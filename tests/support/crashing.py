@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gpufence.cli
 from gpufence import store
+from gpufence.node import linux
 from gpufence.node.cgroups import Hierarchy
 from gpufence_bpf import syscalls
 
@@ -16,7 +17,7 @@ _CHANGES = {
     store: ["replace_file"],
     syscalls: ["map_update", "map_delete", "pin", "link_create", "link_update"],
     Hierarchy: ["create", "write", "remove"],
-    signal: ["pidfd_send_signal"],
+    linux: ["pidfd_send_signal"],
 }
 
 

@@ -43,7 +43,10 @@ async def first_exit_of(watched: Iterable[ProcessId]) -> None:
     """With nobody to watch, it waits for ever."""
     exits: list[asyncio.Future[None]] = [asyncio.ensure_future(exit_of(each)) for each in watched]
     try:
-        await asyncio.wait(exits or [asyncio.Future()], return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait(
+            exits or [asyncio.Future()], return_when=asyncio.FIRST_COMPLETED
+        )
+        done.pop().result()  # a watch that failed is no exit
     finally:
         for each in exits:
             each.cancel()

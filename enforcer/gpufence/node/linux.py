@@ -66,6 +66,14 @@ def character_device(directory: int, name: bytes) -> tuple[int, int] | None:
     return divmod(number, 1 << 32) if number else None
 
 
+def pidfd_open(pid: int) -> int:
+    return _checked(lib.open_process(pid), f"pid {pid}")
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    _checked(lib.signal_process(pidfd, number), "pidfd_send_signal")
+
+
 def open_cgroup(mount: int, cgroup_id: int) -> int:
     return _checked(lib.open_cgroup(mount, cgroup_id), f"cgroup id {cgroup_id}")
 

@@ -14,6 +14,7 @@ import psutil
 
 from ..errors import printable
 from ..model import ProcessId
+from . import linux
 
 _PARENT, _FLAGS, _THREADS, _STARTED = 1, 6, 17, 19  # in /proc/PID/stat, counted from the state
 _PF_EXITING = 0x4
@@ -170,7 +171,7 @@ def user_name(uid: int) -> str:
 def open_pidfd(process: ProcessId) -> int | None:
     """None if it has exited."""
     try:
-        fd = os.pidfd_open(process.pid)
+        fd = linux.pidfd_open(process.pid)
     except OSError:
         if is_alive(process):
             raise
@@ -184,7 +185,7 @@ def open_pidfd(process: ProcessId) -> int | None:
 def kill(process: ProcessId, number: int = signal.SIGKILL) -> None:
     if (fd := open_pidfd(process)) is not None:
         with contextlib.suppress(ProcessLookupError), open(fd, "rb", buffering=0):
-            signal.pidfd_send_signal(fd, number)
+            linux.pidfd_send_signal(fd, number)
 
 
 def _stat(pid: int) -> list[str]:
