@@ -90,7 +90,8 @@ _KEYS: dict[str, tuple[Callable[[object], bool], str]] = {
 def load(path: Path) -> Config:
     """The defaults, if there is no such file."""
     try:
-        return _from_table(tomllib.loads(_decode(path.read_bytes())))
+        text = _decode(path.read_bytes())
+        return _from_table(tomllib.loads(text))
     except OSError as error:
         if isinstance(error, FileNotFoundError) and not path.is_symlink():
             return Config()
@@ -98,8 +99,17 @@ def load(path: Path) -> Config:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise ConfigError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from error
-    except (tomllib.TOMLDecodeError, ConfigError) as error:
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path}: {error}{_quote_line(text, str(error))}") from error
+    except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error
+
+
+def asks_for_audit(path: Path) -> bool:
+    """Whatever else is wrong with the file."""
+    return bool(
+        re.search(rb"""^[ \t\xef\xbb\xbf]*mode\s*=\s*["']audit["']""", path.read_bytes(), re.M)
+    )
 
 
 def as_table(config: Config) -> dict[str, Any]:
@@ -125,6 +135,12 @@ def _decode(data: bytes) -> str:
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _quote_line(text: str, complaint: str) -> str:
+    number = re.search(r"at line (\d+)", complaint)
+    lines = text.split("\n")[int(number[1]) - 1 :] if number else []
+    return f": {lines[0].strip()[:100]}" if lines else ""
 
 
 def _from_table(table: Mapping[str, Any]) -> Config:

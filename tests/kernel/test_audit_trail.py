@@ -122,6 +122,27 @@ def test_a_flood_of_denials_makes_few_records_and_hides_nobody_else(node):
     assert "denial" not in node.read(AUDIT_LOG)
 
 
+def test_subordinate_uids_share_their_owners_ration(node):
+    node.write("/etc/subuid", "alice:100000:65536\n")
+    node.sh(
+        "for n in $(seq 300); do setpriv --reuid $((100000 + n)) head -c0 /dev/nvidia0 || :; done"
+    )
+    node.opens("/dev/nvidia1", user="bob")
+    flood = of_kind(node, "denial", "--user", "alice")
+    assert len(flood) < 25 and sum(each["count"] for each in flood) == 300
+    assert of_kind(node, "denial", "--user", "bob")[0]["cgroup"]
+
+
+def test_a_holder_without_a_lease_is_among_those_who_had_a_gpu(bare):
+    assert "no audit trail" in bare.output(GPUFENCE, "log", "--summary")
+    stranger = bare.hold("/dev/nvidia2")
+    bare.start_daemon()
+    assert f"pid {stranger.pid} " in bare.output(GPUFENCE, "log", "--at", "now", "--gpu", "0,1")
+    stranger.signal(9)
+    bare.daemon.await_output("back from quarantine")
+    assert "pid" not in bare.output(GPUFENCE, "log", "--at", "now")
+
+
 def refuse_many(count):
     for number in range(count):
         with contextlib.suppress(RefusedError):

@@ -6,7 +6,7 @@ import pytest
 
 from support import programs
 from support.faults import WITHOUT_BPF
-from support.node import GPUFENCE, Node
+from support.node import ALL, GPUFENCE, Node
 
 
 def apply_setting(node, finding):
@@ -20,6 +20,8 @@ def test_a_sound_node_before_and_after_the_daemon_starts(bare):
     bare.hold("/dev/nvidia2", cgroup=bare.grant("a", "0"))
     assert set(bare.check("doctor", code=0)["found"]) <= {"foreign-program"}
     assert "only root" in bare.check("doctor", code=3, user="alice")["unchecked"][0]
+    bare.stop_daemon()
+    assert bare.check("doctor")["kinds"] == ["no-daemon"]
 
 
 def test_audit_mode_and_the_off_switch_stand_out(node):
@@ -90,20 +92,37 @@ def test_exemptions_that_a_job_could_get_into(bare):
     assert any("/user.slice: by ssh" in each["message"] for each in report["notes"])
 
 
-def test_a_service_that_would_lose_its_gpu_keeps_it_with_the_fix(bare):
-    service = bare.cgroup("/system.slice/exporter.service")
-    holder = bare.hold("/dev/nvidia1", user="bob", cgroup=service)
+def test_services_that_would_lose_their_gpus_keep_them_with_one_fix(bare):
+    holding, polling = (bare.cgroup(f"/system.slice/{name}.service") for name in ("a", "b"))
+    holder = bare.hold("/dev/nvidia1", user="nobody", cgroup=holding)
     [finding] = bare.check("doctor")["findings"]
     assert finding["kind"] == "loses-gpu" and f"pid {holder.pid} " in finding["message"]
+    bare.configure('mode = "audit"')
     bare.start_daemon()
-    assert bare.opens(user="bob", cgroup=service) == set() and "quarantined" in bare.states()
-    apply_setting(bare, finding)
-    assert len(bare.opens(user="bob", cgroup=service)) == 4 and bare.states() == ["free"] * 4
+    bare.opens(user="nobody", cgroup=polling)
+    bare.log()
+    first, second = bare.check("doctor")["findings"]
+    assert first["fix"] == second["fix"] and "b.service asked for a GPU" in second["message"]
+
+    bare.reload("")
+    assert bare.opens(user="nobody", cgroup=polling) == set() and "quarantined" in bare.states()
+    apply_setting(bare, first)
+    assert bare.opens(user="nobody", cgroup=polling) == ALL and bare.states() == ["free"] * 4
     bare.check("doctor", code=0)
 
-    bare.sh("cp /bin/sleep /run/dcgm-exporter")
-    bare.start("/run/dcgm-exporter", "600", user="bob", cgroup=bare.cgroup("/dcgm.service"))
-    assert "(dcgm-exporter)" in bare.check("doctor")["found"]["loses-gpu"]["message"]
+
+def test_no_fix_exempts_a_place_where_people_run_code(bare):
+    hub = bare.cgroup("/system.slice/hub.service")
+    bare.sh("cp /bin/sleep /run/Xorg; cp /bin/sleep /run/crond")
+    bare.start("/run/Xorg", "600", user="bob", cgroup=hub)
+    bare.check("doctor", code=0)
+    bare.hold("/dev/nvidia1", user="bob", cgroup=hub)
+    cron = bare.cgroup("/system.slice/cron.service")
+    bare.start("/run/crond", "600", cgroup=cron)
+    bare.start("/run/Xorg", "600", user="daemon", cgroup=cron)
+    fixes = sorted(each["fix"] for each in bare.check("doctor")["findings"])
+    assert fixes[0].startswith("exempt_users") and '"daemon"]' in fixes[0]
+    assert fixes[1].startswith("have bob run it as a job")
 
 
 def test_the_drivers_files(bare):

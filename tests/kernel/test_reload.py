@@ -62,11 +62,23 @@ def test_no_change_opens_a_gap(node):
     cycle([BY_USER, 'mode = "audit"'], always)
 
 
+def test_a_switch_that_cannot_be_saved_still_scans(bare):
+    bare.configure('mode = "audit"')
+    bare.start_daemon()
+    bare.hold("/dev/nvidia3")
+    bare.sh("cd /run/gpufence; rm ledger.json; mkdir -p ledger.json/in-the-way")
+    bare.configure("")
+    assert "the new settings stand" in one_line(bare.gpufence("reload"))
+    bare.sh("rm -r /run/gpufence/ledger.json")
+    assert "quarantined" in one_line(bare.gpufence("run", "--gpus", "1", "true"), 125)
+
+
 def test_a_bad_file_changes_nothing(node):
     node.configure('mode = "audit"\nexempt_users = "bob"')
     assert "nothing has changed" in one_line(node.gpufence("reload"))
     assert "would not start again" in node.status()["warnings"][0]
-    node.daemon.signal(signal.SIGHUP)
+    node.configure("amd_gpus = []")
+    assert "drain the node" in one_line(node.gpufence("reload"))
     node.configure(BY_USER)
     assert "only root" in one_line(node.gpufence("reload", user="alice"))
     assert node.opens() == set() and node.daemon.running

@@ -232,6 +232,13 @@ def test_case_21_the_one_program_that_denies_is_named_with_its_cgroup(node):
     assert "gpufence-probe" not in node.sh("ls /sys/fs/cgroup")
 
 
+def test_jobs_that_come_and_go_are_no_finding(node):
+    job = "exec 9<>/dev/nvidia2; sleep 0.3"
+    node.start("sh", "-c", f"while :; do gpufence run --gpus 0 --user bob sh -c '{job}'; done")
+    for _ in range(5):
+        node.check("verify", code=0)
+
+
 def test_cpus_on_another_numa_node_are_a_note(node):
     near, far = sorted(os.sched_getaffinity(0))[:2]
     node.sh("mount -t tmpfs none /sys/bus/pci/devices")

@@ -39,7 +39,8 @@ def _completing(
 ) -> Callable[[click.Context, click.Parameter, str], list[str]]:
     def complete(_context: click.Context, _parameter: click.Parameter, begun: str) -> list[str]:
         with contextlib.suppress(GpufenceError):
-            names = map(str, choices(client.ask(protocol.Status(), _COMPLETION_SECONDS)))
+            found = choices(client.ask(protocol.Status(), _COMPLETION_SECONDS))
+            names = dict.fromkeys(str(each) for each in found if each is not None)
             return [name for name in names if name.startswith(begun) and name.isprintable()]
         return []
 
@@ -47,4 +48,6 @@ def _completing(
 
 
 complete_lease = _completing(lambda status: (lease["name"] for lease in status["leases"]))
-complete_gpu = _completing(lambda status: (gpu["id"] for gpu in status["gpus"]))
+complete_gpu = _completing(
+    lambda status: (gpu[key] for gpu in status["gpus"] for key in ("index", "id"))
+)

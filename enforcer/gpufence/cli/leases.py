@@ -19,7 +19,7 @@ def _lease_options(command: F) -> F:
         required=True,
         metavar="LIST",
         shell_complete=complete_gpu,
-        help="'none', or with commas: nvidia-smi index, device node, UUID, MIG id, PCI address.",
+        help="With commas: nvidia-smi index, device node, UUID, MIG id, PCI address. Or 'none'.",
     )
     share = click.option("--share", is_flag=True, help="Share with other --share leases.")
     wait = click.option(
@@ -102,9 +102,9 @@ def release(name: str, as_json: bool) -> None:
 @click.option("--reason", required=True, metavar="TEXT", help="Shown wherever the GPU is refused.")
 @json_option
 def quarantine(gpu: str, reason: str, as_json: bool) -> None:
-    """Give a GPU to no new job until `gpufence resume`, even after a reboot.
+    """Give a GPU to no new job.
 
-    A job that has it keeps it.
+    That lasts until `gpufence resume`, even after a reboot. A job that has it keeps it.
     """
     reply = client.ask(protocol.QuarantineGpu(gpu, reason))
     lines = [f"{reply['gpu']} is quarantined."]

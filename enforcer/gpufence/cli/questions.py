@@ -37,7 +37,11 @@ def _ask_status() -> protocol.Reply:
 def status(watch: bool, as_json: bool) -> None:
     """Show GPUs and leases."""
     if as_json and not watch:
-        print_json(_ask_status())
+        try:
+            print_json(_ask_status())
+        except DaemonDownError as error:
+            print_json({"error": str(error)})
+            raise
         return
     from .views import status as view
 
@@ -58,10 +62,11 @@ def _exit_with(outcome: "Outcome") -> NoReturn:
 @click.option("--job", metavar="NAME", shell_complete=complete_lease, help="Check this job.")
 @json_option
 def verify(pid: int | None, job: str | None, as_json: bool) -> None:
-    """Ask the kernel which GPUs each job can open, and who holds them.
+    """Ask the kernel which GPUs each job can open.
 
-    It sets that beside the scheduler's word and the leases, and needs no daemon and no guard. A
-    user can check their own job. Exits 0 if all holds, 1 on a finding, 3 if it could not check.
+    It sets that beside the scheduler's word, the leases and the holders, and needs no daemon and
+    no guard. A user can check their own job. Exits 0 if all holds, 1 on a finding, and 3 if it
+    could not check.
     """
     if pid and job is not None:
         raise click.UsageError("give --pid or --job, not both")
@@ -136,15 +141,21 @@ def log(
     summary: bool,
     as_json: bool,
 ) -> None:
-    """Show the audit trail: leases, handovers, kills, refusals, quarantines and denials."""
+    """Show the audit trail.
+
+    It has leases, handovers, kills, refusals, quarantines and counted denials.
+    """
     from dataclasses import asdict
 
+    from .. import trail
     from ..trail import Record, history, reader
     from ..verify import read_gpus
     from .views import log as view
 
     if at and (since or until or summary):
         raise click.UsageError("--at goes with neither --since, --until nor --summary")
+    if (since and until and since > until) or (at and at > trail.stamp(time.time())):
+        raise click.UsageError("that time is in the future" if at else "--since is after --until")
     if paths.LOGS.exists() and not os.access(paths.LOGS, os.R_OK | os.X_OK):
         raise GpufenceError(f"only root can read the audit trail in {paths.LOGS}")
     with contextlib.suppress(GpufenceError):
@@ -152,26 +163,31 @@ def log(
     concerns_gpu = None if gpu is None else reader.concerning(gpu, read_gpus())
 
     def is_wanted(record: Record) -> bool:
-        is_job = job in (None, record.get("job")) or str(record.get("job")).startswith(f"{job}@")
+        is_job = job in (None, record.get("job")) or str(record.get("job")).startswith(
+            (f"{job}@", f"{job}.")
+        )
         is_user = user in (None, record.get("user"), str(record.get("uid")))
         return is_job and is_user and (not concerns_gpu or concerns_gpu(record))
 
+    first = next(reader.read(), None)
+    begins = first["time"] if first else None
     if at:
-        first = next(reader.read(with_denials=False), None)
-        begins = first["time"] if first else None
         tenures = history.tenures_at(reader.read(with_denials=False), at)
         tenures = [each for each in tenures if is_wanted(each.lease)]
+        held = list(filter(is_wanted, history.quarantines_at(reader.read(with_denials=False), at)))
         if as_json:
-            print_json({"at": at, "log_begins": begins, "leases": [t.as_json() for t in tenures]})
+            leases = [each.as_json() for each in tenures]
+            print_json({"at": at, "log_begins": begins, "leases": leases, "quarantines": held})
         else:
-            view.show_tenures(tenures, at, begins)
+            view.show_tenures(tenures, held, at, begins)
         return
     records = filter(is_wanted, reader.read(since or ""))
     records = filter(lambda record: not until or record["time"] <= until, records)
     if summary and as_json:
-        print_json({"summary": [asdict(each) for each in history.summarise(records)]})
+        tallies = [asdict(each) for each in history.summarise(records)]
+        print_json({"log_begins": begins, "summary": tallies})
     elif summary:
-        view.show_summary(history.summarise(records))
+        view.show_summary(history.summarise(records), begins and max(begins, since or ""))
     elif as_json:
         for record in records:
             print_json(record, indent=None)

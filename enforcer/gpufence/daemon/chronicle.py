@@ -39,8 +39,8 @@ class Chronicle:
     def count(self, name: str, amount: float = 1) -> None:
         self.totals[name] = self.totals.get(name, 0) + amount
 
-    def started(self, message: str, mode: str) -> None:
-        self.record("start", message, mode=mode)
+    def started(self, message: str, mode: str, quarantines: Iterable[Quarantine]) -> None:
+        self.record("start", message, mode=mode, quarantined=[each.gpu.id for each in quarantines])
         self._repeat_leases()
 
     def leased(self, lease: Lease, waited: float) -> None:
@@ -109,7 +109,7 @@ class Chronicle:
     def _write(self, path: Path, record: Record, most_bytes: int | None = None) -> bool:
         """A full disk must stop no job."""
         try:
-            is_full = writer.append(path, trail.encode(record), most_bytes)
+            is_new_part = writer.append(path, trail.encode(record), most_bytes)
         except OSError as error:
             self.count("lost_records")
             if not self.failure:
@@ -117,7 +117,7 @@ class Chronicle:
             self.failure = describe(error)
             return False
         self.failure = None
-        return is_full
+        return is_new_part
 
 
 def name_some(victims: Sequence[ProcessId]) -> str:

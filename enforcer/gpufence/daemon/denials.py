@@ -21,6 +21,7 @@ from .keeper import Keeper
 from .ration import Ration
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 60, 3600
+_REST_SECONDS = 600
 _MOST_USERS_APART = 64
 
 
@@ -52,6 +53,7 @@ class DenialLog:
         self._streaks: dict[_Source, _Streak] = {}
         self._leases: dict[int, Lease] = {}  # since the last look: a job can be over by now
         self._ration = Ration()
+        self._subordinates: list[tuple[range, str]] = []
         self._one_at_a_time = asyncio.Lock()
         self._note_leases()
         keeper.after_each_commit(self._note_leases)
@@ -59,12 +61,23 @@ class DenialLog:
     async def report(self, everything: bool = False) -> None:
         async with self._one_at_a_time:
             self._take_counts()
+            if any(streak.unsaid for streak in self._streaks.values()):
+                self._subordinates = users.subordinate_ranges()
             due = self._take_due(everything)
             uids = list({source.uid for source, _, _ in due if source.uid is not None})
-            names = dict(zip(uids, await asyncio.gather(*map(users.user_name, uids)), strict=True))
+            names = dict(zip(uids, await asyncio.gather(*map(self._name, uids)), strict=True))
             for source, streak, counts in due:
                 _record(source, streak, counts, None if source.uid is None else names[source.uid])
             self._save()
+
+    async def _name(self, uid: int) -> str:
+        owners = (owner for span, owner in self._subordinates if uid in span)
+        return next(owners, None) or await users.user_name(uid)
+
+    def _as_one(self, source: _Source) -> _Source:
+        """All of a user's subordinate uids share one ration."""
+        firsts = (span[0] for span, _ in self._subordinates if source.uid in span)
+        return source._replace(cgroup_id=None, uid=next(firsts, source.uid))
 
     def _note_leases(self) -> None:
         self._leases |= {c.id: lease for lease in self._keeper.ledger for c in lease.cgroups}
@@ -112,7 +125,7 @@ class DenialLog:
             # CUDA and NVML try every GPU, so a job's repeats wait for its end.
             streak.due = math.inf if source.in_job else now + streak.pause
             streak.pause = min(4 * streak.pause, _LONGEST_PAUSE_SECONDS)
-            if self._ration.allows((source.uid, source.in_job)):
+            if self._ration.allows(self._as_one(source)):
                 due.append((source, streak, counts))
             else:
                 self._rest_of(source, now).unsaid += counts
@@ -122,11 +135,11 @@ class DenialLog:
         return due
 
     def _rest_of(self, source: _Source, now: float) -> _Streak:
-        rest = source._replace(cgroup_id=None)
+        rest = self._as_one(source)
         is_full = sum(each.cgroup_id is None for each in self._streaks) >= _MOST_USERS_APART
         if rest not in self._streaks and is_full:
             rest = rest._replace(uid=None)
-        return self._streaks.setdefault(rest, _Streak(due=now + _FIRST_PAUSE_SECONDS))
+        return self._streaks.setdefault(rest, _Streak(due=now + _REST_SECONDS))
 
     def _save(self) -> None:
         """What is on record, so that the next daemon reports the rest."""
@@ -158,13 +171,15 @@ def _record(source: _Source, streak: _Streak, counts: Counter[Device], user: str
         where = "further jobs" if source.in_job else "further cgroups"
     else:
         where = f"cgroup {streak.path}" if streak.path else "a cgroup that is now gone"
+    indices = ", ".join(dict.fromkeys(str(gpu.index) for gpu in gpus))
+    what = ", ".join(files) + f" (GPU {indices})" * bool(gpus)
     who = streak.lease or f"{user or 'other users'}, in {where},"
     times = f", {counts.total()} times" if counts.total() > len(counts) else ""
     outcome = "denied" if source.enforced else "allowed, but would be denied"
     routine = "; CUDA and NVML try every GPU" if source.in_job else ""
     chronicle.record(
         "denial",
-        f"{who} asked for {', '.join(files)} without a lease{times}: {outcome}{routine}",
+        f"{who} asked for {what} without a lease{times}: {outcome}{routine}",
         job=streak.lease and streak.lease.name,
         user=user,
         uid=source.uid,

@@ -40,8 +40,6 @@ class Hardware:
         self._refresh: asyncio.Task[None] | None = None
 
     def configure(self, amd_gpus: inventory.AmdChoice) -> None:
-        if amd_gpus != self._amd_gpus:
-            self._fingerprint = self._fingerprint._replace(rest=None)
         self._amd_gpus = amd_gpus
         self._has_changed()
 

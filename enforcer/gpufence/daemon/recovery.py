@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 
 from .. import store
 from ..fence import MAX_LEASE_DEPTH, Fence
@@ -26,6 +27,8 @@ async def _load_or_rebuild(hierarchy: Hierarchy, fence: Fence) -> Ledger:
     try:
         if (ledger := store.load_ledger(to_act_on=True)) is not None:
             _drop_what_the_kernel_denies(ledger, fence)
+            for lease in ledger:
+                ledger.put(replace(lease, began=lease.began or time.time()))
             return ledger
     except store.DamagedLedgerError as error:
         log.warning("%s; it is now %s", error, store.set_ledger_aside())

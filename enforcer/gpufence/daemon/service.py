@@ -62,7 +62,9 @@ class Service:
             case protocol.Status():
                 return await self._status.for_user(peer.uid)
             case protocol.OwnGrants():
-                return self._status.grants_of(peer.uid)
+                return self._status.grants_of(
+                    peer.uid, processes.cgroup_path(peer.require_process())
+                )
             case protocol.FenceHtcondorJob():
                 return self._granted(await self._htcondor_jobs.fence(peer.require_process()))
             case protocol.WatchHtcondorAd():
@@ -89,8 +91,9 @@ class Service:
                 return await self._resume(request)
             case protocol.Reload():
                 changes = await asyncio.shield(self._settings.reload())  # never left half done
-                mode = store.DISARMED if store.is_disarmed() else self._keeper.config.mode
-                return {"file": str(self._settings.file), "changes": changes, "mode": mode}
+                found = (f"{q.gpu} is quarantined: {q.reason}" for q in self._ledger.quarantines)
+                warnings = [*self._status.warnings(), *found]
+                return {"file": str(self._settings.file), "changes": changes, "warnings": warnings}
             case protocol.FlushLog():
                 await self._denials.report(everything=True)
                 return {}

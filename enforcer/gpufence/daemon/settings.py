@@ -8,14 +8,13 @@ from pathlib import Path
 
 from .. import config, paths, store
 from ..config import Config
-from ..errors import ConfigError, GpufenceError, describe
+from ..errors import ConfigError, GpufenceError, NodeError, describe
 from ..node.cgroups import Hierarchy
 from ..node.exemptions import doubts
 from .adoption import Adoption
 from .chronicle import chronicle
 from .denials import DenialLog
 from .handover import Handovers
-from .hardware import hardware
 from .inspector import Inspector
 from .keeper import Keeper
 from .users import ExemptUsers
@@ -62,6 +61,9 @@ class Settings:
         async with self._one_at_a_time:
             try:
                 old, new = self._keeper.config, self._read()
+                if new.amd_gpus != old.amd_gpus:
+                    # Jobs on a GPU that was not fenced have no lease, and would lose it.
+                    raise ConfigError("to change amd_gpus, drain the node and restart the daemon")
                 users = ExemptUsers(new.exempt_users)
                 if (uids := await users.resolve()) is None:
                     raise ConfigError("the user directory gives no answer about exempt_users")
@@ -75,11 +77,15 @@ class Settings:
                 await self._change_mode(old, new)
                 self._users, self._keeper.exempt_uids, self._keeper.config = users, uids, new
                 chronicle.megabytes = new.log_megabytes
-                hardware.configure(new.amd_gpus)
                 message = f"reloaded {self.file}: {', '.join(changes) or 'no change'}"
                 chronicle.record("reload", message, mode=new.mode, changes=changes)
-                self._keeper.commit()
-                await self._close_node()
+                try:
+                    self._keeper.commit()
+                except (GpufenceError, OSError) as error:
+                    problem = "the new settings stand, and reach the kernel once this ends"
+                    raise NodeError(f"{problem}: {describe(error)}") from error
+                finally:
+                    await self._close_node()
             return changes
 
     def warnings(self) -> list[str]:

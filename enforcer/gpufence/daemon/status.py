@@ -39,6 +39,7 @@ class StatusReport:
         return {
             "mode": self._keeper.config.mode,
             "armed": self._fence.armed,
+            "disarmed": store.is_disarmed(),
             "warnings": self.warnings() + troubles,
             "troubles": troubles,
             "gpus": [self._describe_gpu(gpu, leases, uid) for gpu in gpus],
@@ -48,14 +49,16 @@ class StatusReport:
             "config_file": str(self._settings.file),
         }
 
-    def grants_of(self, uid: int) -> Reply:
-        """What the kernel's maps hold for a user's own leases, which only root can read."""
+    def grants_of(self, uid: int, cgroup_path: str) -> Reply:
+        """What the kernel's maps hold for a user's leases, and for the one that they ask from."""
         rules = self._fence.rules() if self._fence.armed else None
         leases = []
-        for lease in (each for each in self._ledger.live() if uid in (0, each.uid)):
+        for lease in (
+            each for each in self._ledger.live() if uid == each.uid or each.covers(cgroup_path)
+        ):
             files = (file for gpu in hardware.last_seen for file in gpu.files)
             ids = [cgroup.id for cgroup in lease.cgroups]
-            decided = {f.path: rules.rule(f.device, ids, [lease.uid]).name for f in files if rules}
+            decided = {f.path: rules.rule(f.device, ids, [uid]).name for f in files if rules}
             leased = [file.path for gpu in lease.gpus for file in gpu.files]
             taken = [str(gpu) for gpu in lease.gpus if self._has_trespasser(gpu)]
             details = {"files": leased, "rules": decided, "held_by_others": taken}

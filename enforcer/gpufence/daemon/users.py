@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from ..node import exemptions, processes
 from .events import SlowCall
 
 DIRECTORY_SECONDS = 2
+
+_SUBUID = Path("/etc/subuid")
 
 
 async def user_name(uid: int) -> str:
@@ -15,6 +19,14 @@ async def user_name(uid: int) -> str:
         return await SlowCall(lambda: processes.user_name(uid)).result(DIRECTORY_SECONDS)
     except asyncio.TimeoutError:
         return str(uid)
+
+
+def subordinate_ranges() -> list[tuple[range, str]]:
+    """A user with rootless containers can act under each of these uids."""
+    with contextlib.suppress(OSError):
+        lines = re.findall(r"^([^:\n]+):(\d+):(\d+)$", _SUBUID.read_text(errors="replace"), re.M)
+        return [(range(int(first), int(first) + int(count)), user) for user, first, count in lines]
+    return []
 
 
 class ExemptUsers:

@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import re
 import stat
+import time
 from collections.abc import Iterator
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
-from .. import store
+from .. import store, trail
 from ..ledger import Ledger
 from ..model import Cgroup, ProcessId
 from ..node import exemptions, processes
@@ -14,11 +17,14 @@ from ..node.cgroups import Hierarchy
 from ..node.scans import ScannerChild
 from ..schedulers.htcondor import starters
 from ..schedulers.slurm import steps
+from ..trail import reader
 from ..verify import Finding, files_of, note, some
 from .site import Site
 
 _LOGINS = "/user.slice"
-_FIRST_PERSON, _LAST_PERSON = 1000, 65533
+_FIRST_PERSON, _NOBODY = 1000, 65534
+_DYNAMIC_USERS = range(61184, 65520)  # systemd's
+_RECENT_SECONDS = 7 * 86400
 _START_USERS_CODE = ("sshd", "cron", "crond", "atd")
 # They need GPUs, and may hold none just now. As /proc/PID/comm has them.
 _GPU_SERVICES = (
@@ -38,7 +44,7 @@ def check(site: Site) -> Iterator[Finding]:
             yield from _cgroup(site, site.hierarchy, path, homes)
         if site.is_root:
             exempt = exemptions.existing_cgroups(site.hierarchy, cgroups)
-            yield from _losers(site, set(uids.values()), exempt)
+            yield from _losers(site, set(uids.values()), exempt, homes)
 
 
 def _users(site: Site, uids: dict[str, int]) -> Iterator[Finding]:
@@ -53,10 +59,7 @@ def _users(site: Site, uids: dict[str, int]) -> Iterator[Finding]:
         elif name in site.job_users:
             message = f"jobs run as the exempt user {name} ({site.job_users[name]})"
             yield Finding("escapable-exemption", f"{message}, and open every GPU", without)
-        elif (
-            name not in type(site.config).exempt_users
-            and _FIRST_PERSON <= uids[name] <= _LAST_PERSON
-        ):
+        elif name not in type(site.config).exempt_users and _is_person(uids[name]):
             message = f"{name} is exempt, so a job of theirs that asks for no GPU opens every one"
             yield Finding("escapable-exemption", message, without, is_note=not site.schedulers)
 
@@ -97,16 +100,78 @@ def _cgroup(
             yield escapable("it is delegated to a user")
 
 
-def _losers(site: Site, uids: set[int], cgroups: list[Cgroup]) -> Iterator[Finding]:
+def _is_person(uid: int) -> bool:
+    return uid >= _FIRST_PERSON and uid != _NOBODY and uid not in _DYNAMIC_USERS
+
+
+class _Loser(NamedTuple):
+    uid: int
+    cgroup: str
+    evidence: str
+
+
+def _losers(
+    site: Site, uids: set[int], cgroups: list[Cgroup], homes: dict[str, str]
+) -> Iterator[Finding]:
+    found = [*_running_losers(site, uids)]
+    running = {_service_of(each.cgroup) for each in found}
+    found += (each for each in _recorded_losers(uids) if _service_of(each.cgroup) not in running)
+    found = [each for each in found if not any(c.contains(each.cgroup) for c in cgroups)]
+
+    def service(loser: _Loser) -> str | None:
+        """Never one in which people's code runs: that would open every GPU to them."""
+        path = None if _is_person(loser.uid) else _service_of(loser.cgroup)
+        return None if not path or any(map(Cgroup(0, path).contains, homes)) else path
+
+    def account(loser: _Loser) -> str | None:
+        is_safe = not service(loser) and loser.uid < _FIRST_PERSON
+        return processes.user_name(loser.uid) if is_safe else None
+
+    # One line for all of a kind, since a key can stand in the file only once.
+    services = dict.fromkeys([*site.config.exempt_cgroups, *filter(None, map(service, found))])
+    accounts = dict.fromkeys([*site.config.exempt_users, *filter(None, map(account, found))])
+    for loser in found:
+        user = processes.user_name(loser.uid)
+        if service(loser):
+            fix = site.setting("exempt_cgroups", list(services))
+        elif account(loser):
+            fix = site.setting("exempt_users", list(accounts))
+        else:
+            fix = f"have {user} run it as a job; if it is a service, give it a system account"
+        message = f"{loser.evidence}; {user} is in no job there and is not exempt"
+        yield Finding("loses-gpu", message, fix)
+
+
+def _service_of(cgroup: str) -> str | None:
+    found = re.match(r".*?\.service(?=/|$)", cgroup)
+    return found[0] if found and not Cgroup(0, _LOGINS).contains(cgroup) else None
+
+
+def _running_losers(site: Site, exempt: set[int]) -> Iterator[_Loser]:
     ledger = store.load_ledger() or Ledger()
     for process, files in _outside_users(site).items():
         with contextlib.suppress(OSError):
-            own, path = processes.credentials(process).uids, processes.cgroup_path(process)
-            if uids >= {own[0], own[3]} or any(each.contains(path) for each in cgroups):
-                continue
+            uids, path = processes.credentials(process).uids, processes.cgroup_path(process)
             is_job = any(lease.covers(path) for lease in ledger) or steps.SCOPE in path
-            if not is_job and not starters.starter_above(process):
-                yield _loser(site, process, path, processes.user_name(own[0]), files)
+            # Anyone can give a program a service's name.
+            if exempt >= {uids[0], uids[3]} or is_job or (not files and _is_person(uids[0])):
+                continue
+            if not starters.starter_above(process):
+                does = f"holds {some(files)}" if files else "needs GPUs"
+                yield _Loser(uids[0], path, f"{processes.describe(process)} {does}, in {path}")
+
+
+def _recorded_losers(exempt: set[int]) -> Iterator[_Loser]:
+    """Services that open a GPU only now and then, and that audit mode has let through."""
+    latest = {}
+    for record in reader.read(trail.stamp(time.time() - _RECENT_SECONDS)):
+        uid, service = record.get("uid"), _service_of(str(record.get("cgroup")))
+        is_audited = record["event"] == "denial" and not (
+            record.get("enforced") or record.get("job")
+        )
+        if is_audited and service and type(uid) is int and not (uid in exempt or _is_person(uid)):
+            latest[service] = _Loser(uid, service, f"{service} asked for a GPU in the last week")
+    yield from latest.values()
 
 
 def _outside_users(site: Site) -> dict[ProcessId, list[str]]:
@@ -126,20 +191,3 @@ def _outside_users(site: Site) -> dict[ProcessId, list[str]]:
             if processes.command_name(process) in _GPU_SERVICES:
                 found[process] = []
     return found | asyncio.run(scan()) if site.gpus else {}
-
-
-def _loser(site: Site, process: ProcessId, path: str, user: str, files: list[str]) -> Finding:
-    who = f"{processes.describe(process)} of {user}, in cgroup {path},"
-    does = f"holds {some(files)}" if files else "needs GPUs"
-    message = f"{who} {does}, is in no job and is not exempt: under enforcement it opens no GPU"
-    if any("/dev/dri/card" not in each for each in files):
-        message += ", and what it holds is quarantined"
-    parts = PurePosixPath(path).parts[1:]
-    unit = next((at for at, name in enumerate(parts) if name.endswith(".service")), None)
-    if unit is not None and not Cgroup(0, _LOGINS).contains(path):
-        fix = site.exempting_cgroup("/" + "/".join(parts[: unit + 1]))
-    elif processes.credentials(process).uids[0] < _FIRST_PERSON:
-        fix = site.setting("exempt_users", [*site.config.exempt_users, user])
-    else:
-        fix = f"have {user} end pid {process.pid}, and run it as a job"
-    return Finding("loses-gpu", message, fix)

@@ -53,9 +53,17 @@ def check(site: Site) -> Iterator[Finding]:
         yield from _rest_of_our_lines(settings)
     yield from _job_cgroups(settings, version)
     yield from _gpu_list(settings)
-    yield from _docker(site, settings)
-    if startd:
-        yield from _slots(site, startd)
+    slots = None
+    try:
+        slots = asyncio.run(startd.slot_ads()) if startd else None
+    except SchedulerError as error:
+        if not site.is_root:
+            raise
+        fix = "ALLOW_READ = $(ALLOW_READ) $(FULL_HOSTNAME) $(IP_ADDRESS) 127.0.0.1"
+        yield Finding("scheduler-silent", f"the startd does not answer root: {error}", fix)
+    yield from _unknown_ids(site, slots or [])
+    if slots is None or any(ad.get("hasdocker") for ad in slots):
+        yield from _docker(site, settings)
 
 
 async def _read(startd: Startd | None) -> tuple[Settings, Version]:
@@ -198,15 +206,7 @@ def _cgroup_of(parent: str) -> str:
     return "".join(f"/{'-'.join(words[: at + 1])}.slice" for at in range(len(words)))
 
 
-def _slots(site: Site, startd: Startd) -> Iterator[Finding]:
-    try:
-        slots = asyncio.run(startd.slot_ads())
-    except SchedulerError as error:
-        if not site.is_root:
-            raise
-        fix = "ALLOW_READ = $(ALLOW_READ) $(FULL_HOSTNAME) $(IP_ADDRESS) 127.0.0.1"
-        yield Finding("scheduler-silent", f"the startd does not answer root: {error}", fix)
-        return
+def _unknown_ids(site: Site, slots: list[ads.Ad]) -> Iterator[Finding]:
     needs_nvml = any(gpu.mig or not gpu.uuid for gpu in site.gpus)
     by_id = ads.gpus_by_id(slots, site.gpus)
     if not needs_nvml and (unknown := [name for name, gpu in by_id.items() if gpu is None]):

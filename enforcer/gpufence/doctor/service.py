@@ -23,8 +23,14 @@ def check(site: Site) -> Iterator[Finding]:
         message = "gpufence is disarmed, and fences nothing"
         yield Finding("disarmed", message, "systemctl restart gpufence")
     elif not site.status:
-        is_harmless = not (site.has_hooks and site.gpus) and not store.read_failure()
-        yield Finding("no-daemon", site.silence, _START, is_note=is_harmless)
+        has_begun = (site.has_hooks and bool(site.gpus)) or paths.MODE.exists()
+        advice = (
+            ""
+            if has_begun or site.mode == "audit"
+            else f'mode = "audit"   # first, in {site.config_file}\n'
+        )
+        is_harmless = not has_begun and not store.read_failure()
+        yield Finding("no-daemon", site.silence, advice + _START, is_note=is_harmless)
     if (
         site.can_use_bpf
         and site.hierarchy

@@ -6,6 +6,7 @@ The child calls access(2), which passes every device program but never reaches t
 import contextlib
 import json
 import os
+import re
 import select
 import signal
 import time
@@ -16,10 +17,11 @@ from typing import NamedTuple, NoReturn
 from ..errors import NodeError, describe
 from ..model import Cgroup
 from . import children, linux
-from .cgroups import Hierarchy
+from .cgroups import Hierarchy, lineage
 from .processes import Credentials
 
 _TIMEOUT_SECONDS = 5
+_LEAST_FREE_BYTES = 64 << 20
 _AT_ONCE = 64  # each move into a cgroup waits for the kernel, and those waits overlap
 
 Answer = dict[str, int] | str  # each device's errno, which is 0 if it opens; or why there is none
@@ -55,9 +57,12 @@ def _start(
     probe: Probe,
     devices: Sequence[str],
     real_gid: int,
-) -> int | None:
+) -> int | str:
+    """A pipe from the child, or why there is none."""
     if hierarchy.is_frozen(probe.cgroup):
-        return None
+        return "its cgroup is frozen"
+    if any(_is_short_of_memory(hierarchy.directory(path)) for path in lineage(probe.cgroup.path)):
+        return "it is near its memory limit, which a probe would count against"
     reader, writer = os.pipe()
     stack.callback(os.close, reader)
     child = os.fork()
@@ -69,9 +74,19 @@ def _start(
     return reader
 
 
-def _collect(reader: int | None, deadline: float) -> Answer:
-    if reader is None:
-        return "its cgroup is frozen"
+def _is_short_of_memory(cgroup: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError):  # no controller, or no limit
+        limit, used = (int((cgroup / f"memory.{name}").read_text()) for name in ("max", "current"))
+        cached = re.findall(
+            r"^(?:in)?active_file (\d+)", (cgroup / "memory.stat").read_text(), re.M
+        )
+        return limit - used + sum(map(int, cached)) < _LEAST_FREE_BYTES
+    return False
+
+
+def _collect(reader: int | str, deadline: float) -> Answer:
+    if isinstance(reader, str):
+        return reader
     waiting, report = select.poll(), b""
     waiting.register(reader, select.POLLIN)
     while not report.endswith(b"\n"):

@@ -1,5 +1,6 @@
 """Answers that take more than one record: who had a GPU when, and who was denied what."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -41,6 +42,20 @@ def tenures_at(records: Iterable[Record], time: str) -> list[Tenure]:
     return [each for each in found.values() if each.until is None or each.until >= time]
 
 
+def quarantines_at(records: Iterable[Record], time: str) -> list[Record]:
+    """Each names the holder that had a GPU with no lease."""
+    found: dict[tuple[str, object], Record] = {}
+    for record in itertools.takewhile(lambda each: each["time"] <= time, records):
+        ids = [gpu["id"] for gpu in record.get("gpus", ())]
+        if record["event"] == "quarantine" and ids:
+            found[ids[0], record.get("by_admin")] = record
+        elif record["event"] == "resume":
+            found = {key: each for key, each in found.items() if key[0] not in ids}
+        elif record["event"] == "start":
+            found = {k: each for k, each in found.items() if k[0] in record.get("quarantined", ())}
+    return list(found.values())
+
+
 @dataclass
 class Tally:
     """Of one thing that happened, or in audit mode would have, to one user in one place."""
@@ -70,10 +85,16 @@ def summarise(records: Iterable[Record]) -> list[Tally]:
         tally.last, tally.latest = record["time"], record["message"]
         if (job := record.get("job")) and job not in tally.jobs:
             tally.jobs = [*tally.jobs[-2:], job]
-        gpus[key].update(gpu.get("device") or gpu["id"] for gpu in record.get("gpus", ()))
+        gpus[key].update(map(name_of, record.get("gpus", ())))
     for key, tally in tallies.items():
         tally.gpus = sorted(gpus[key])
     return sorted(tallies.values(), key=lambda each: (each.what, -each.count))
+
+
+def name_of(gpu: Record) -> str:
+    """As `status` numbers it, and `--gpu` takes it."""
+    instance = "/{gi}/{ci}".format(**gpu["mig"]) if "mig" in gpu else ""
+    return str(gpu["id"]) if gpu.get("index") is None else f"{gpu['index']}{instance}"
 
 
 def _what(record: Record) -> str | None:

@@ -19,6 +19,7 @@ _TYPES = {
     "event": str,
     "message": str,
     "gpus": list,
+    "quarantined": list,
     "count": int,
     "seconds": float,
 }
@@ -73,6 +74,9 @@ def _decode(line: bytes, name: str) -> Record | None:
 
 def concerning(entry: str, present: Sequence[Gpu]) -> Callable[[Record], bool]:
     """A name means what it means now. A GPU that has left the node goes by its UUID."""
+    if "," in entry:
+        tests = [concerning(each.strip(), present) for each in entry.split(",")]
+        return lambda record: any(test(record) for test in tests)
     if gpulist.matches(entry, present):
         wanted = gpulist.find(entry, present)
         return lambda record: any(_overlaps(each, wanted) for each in record.get("gpus", ()))

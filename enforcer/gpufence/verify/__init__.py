@@ -80,8 +80,9 @@ def guard_state() -> str | None:
 
 
 def no_guard() -> Finding:
-    cause = "gpufence is disarmed" if store.is_disarmed() else "the guard is not armed"
-    return Finding("no-guard", f"{cause}, so it fences nothing; start gpufence daemon")
+    if store.is_disarmed():
+        return Finding("no-guard", "gpufence is disarmed until the daemon is restarted")
+    return Finding("no-guard", "the guard is not armed, so gpufence fences nothing here")
 
 
 def some(names: list[str], most: int = 8) -> str:

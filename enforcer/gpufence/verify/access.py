@@ -77,7 +77,7 @@ def of_outsider(facts: Facts) -> Subject | None:
 
 
 def _probe_like(facts: Facts, process: ProcessId) -> Probe:
-    cgroup = facts.hierarchy.look_up(processes.cgroup_path(process))
+    cgroup = facts.cgroups_down_to(processes.cgroup_path(process))[-1]
     return Probe(cgroup, processes.credentials(process), placement.v1_devices_cgroup(process))
 
 
@@ -153,7 +153,10 @@ class Access:
             answer = None if subject.not_probed_because else self._answers[each]
             if not isinstance(answer, dict) and not facts.rules:
                 continue
-            ids, uids = facts.cgroup_ids(each.cgroup.path), each.credentials.uids[::3]
+            ids, uids = (
+                [c.id for c in facts.cgroups_down_to(each.cgroup.path)],
+                each.credentials.uids[::3],
+            )
             for file, verdicts in found.items():
                 outcome = answer[file.path] if isinstance(answer, dict) else None
                 is_fenced = facts.rules and facts.fences(file.device)

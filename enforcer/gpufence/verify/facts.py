@@ -10,7 +10,7 @@ from ..fence import kernel
 from ..fence.rules import Exemptions, Rule
 from ..gpu import Device
 from ..ledger import Ledger
-from ..model import Holder, ProcessId
+from ..model import Cgroup, Holder, ProcessId
 from ..node import exemptions, processes
 from ..node.cgroups import Hierarchy, lineage
 from ..node.nvml import Survey, Surveyor
@@ -29,7 +29,8 @@ class Facts:
         self.unchecked: list[str] = []
         self.gpus, self.survey = read_gpus(), Survey()
         nvidia = [gpu for gpu in self.gpus if not gpu.amd]
-        if nvidia and (with_nvml or any(gpu.mig or not gpu.uuid for gpu in nvidia)):
+        self.asked_nvml = with_nvml or any(gpu.mig or not gpu.uuid for gpu in nvidia)
+        if nvidia and self.asked_nvml:
             self.survey = asyncio.run(Surveyor().survey(with_use=True))
             self.gpus = read_gpus(self.survey)
         self.books: list[slurm.Books] = []
@@ -41,7 +42,9 @@ class Facts:
         self.is_audit = self.guard.loaded.policy.audit if self.guard.loaded else store.is_audit()
         self.exemptions = self.rules.exemptions if self.rules else self._configured_exemptions()
         self.ledger = store.load_ledger() or Ledger()
-        self.jobs = jobs.merge(self.ledger, self._claims)
+        # Asking took time, and a job that has ended since is in no ledger.
+        self.holders = [each for each in self.holders if processes.is_alive(each.process)]
+        self.jobs = jobs.merge(self.ledger, filter(self._still_runs, self._claims))
         leased_instances = [gpu for lease in self.ledger for gpu in lease.gpus if gpu.mig]
         self.files = files_of([*leased_instances, *self.gpus])
         self.schedulers = sorted(
@@ -57,21 +60,28 @@ class Facts:
         owner = by_owner and self.htcondor.owner_of(process)
         return by_owner.get(owner) if owner else None
 
-    def cgroup_ids(self, path: str) -> list[int]:
-        """From the root down, for as far as it still exists."""
-        ids = []
+    def cgroups_down_to(self, path: str) -> list[Cgroup]:
+        """From the root, as far as it goes: the rest can be gone, or too long a path to open."""
+        found = []
         with contextlib.suppress(RefusedError):
             for each in lineage(path):
-                ids.append(self.hierarchy.look_up(each).id)
-        return ids
+                found.append(self.hierarchy.look_up(each))
+        return found
 
     def exemption(self, holder: Holder) -> Rule | None:
-        return self.exemptions.rule(self.cgroup_ids(holder.cgroup), holder.uids)
+        return self.exemptions.rule(
+            [c.id for c in self.cgroups_down_to(holder.cgroup)], holder.uids
+        )
 
     def fences(self, device: Device) -> bool:
         return self.rules is not None and (
             not self.guard.loaded or self.guard.loaded.fences(device)
         )
+
+    def _still_runs(self, claim: Claim) -> bool:
+        if claim.owner:
+            return processes.is_alive(claim.owner)
+        return not claim.cgroups or any(map(self.hierarchy.is_populated, claim.cgroups))
 
     async def _ask_around(self) -> None:
         async def ask_htcondor() -> None:

@@ -85,8 +85,15 @@ def judge(facts: Facts, use: Use) -> tuple[Occupant, list[Finding]]:
         return verdict("none", note("display", f"{who} {where}, holds {beyond[0].path}"))
     if job and not job.lease and (job.given is None or not job.is_live) and not facts.rules:
         return verdict("scheduler")  # nothing says which GPUs were its own
-    if job and job.gpus and not listed and _can_open_all(facts, job) and _nvml_saw(facts, opened):
-        message = f"{who} {where} has {gpus} open, as CUDA does, and does not work there"
+    if (
+        job
+        and job.gpus
+        and not listed
+        and _can_open_all(facts, job)
+        and _nvml_is_content(facts, opened)
+    ):
+        message = f"{who} {where} has {gpus} open, as CUDA does"
+        message += "; it does not work there" if facts.asked_nvml else "; --job asks NVML for more"
         return verdict("watched", note("open-not-used", message))
     message = (
         f"{who} {where}, holds {gpus} without a lease{', and will not die' * holder.dying}"
@@ -114,6 +121,6 @@ def _can_open_all(facts: Facts, job: Job) -> bool:
     return not facts.rules or (not job.lease.enforced if job.lease else facts.is_audit)
 
 
-def _nvml_saw(facts: Facts, gpus: list[Gpu]) -> bool:
+def _nvml_is_content(facts: Facts, gpus: list[Gpu]) -> bool:
     seen = [gpu for gpu, _ in cards(facts.survey, facts.gpus)]
-    return all(any(map(gpu.overlaps, seen)) for gpu in gpus)
+    return not facts.asked_nvml or all(any(map(gpu.overlaps, seen)) for gpu in gpus)

@@ -38,7 +38,7 @@ def of_job(facts: Facts, rules: Rules, job: Job) -> Iterator[Finding]:
                 message = f"{lease} leases {gpu}, and the kernel has no grant for it"
                 yield Finding("lease-without-grant", message)
         if not lease.enforced:
-            yield note("watched", f"{lease} is only watched, and can open every GPU")
+            yield note("watched", f"{lease} is only watched: gpufence does not fence it")
     is_settled = job.is_live and not (lease and lease.provisional)
     if claim and claim.cgroups and claim.gpus is not None and is_settled and not claim.is_leaving:
         granted = rules.granted_to(claim.cgroups[0].id, facts.gpus)

@@ -1,5 +1,6 @@
 """`verify` for root: of the node, of one job, or of one process."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +9,7 @@ from .. import client, protocol
 from ..errors import GpufenceError, NodeError
 from ..gpu import DeviceFile, Gpu
 from ..node import processes
-from . import Finding, access, hardware, holders, jobs, leases, note, slurm
+from . import Finding, access, hardware, holders, jobs, leases, note, slurm, some
 from .access import Access, Subject
 from .facts import Facts
 from .holders import Use
@@ -46,10 +47,14 @@ def _twice(look: Callable[[], Report]) -> Report:
         return first
     time.sleep(_SECOND_LOOK_SECONDS)
     second = look()
-    # By kind: a job that forks gives the same fault another pid.
-    kinds = {each.kind for each in first.findings}
-    second.found = [each for each in second.found if each.is_note or each.kind in kinds]
+    seen = set(map(_gist, first.findings))
+    second.found = [each for each in second.found if each.is_note or _gist(each) in seen]
     return second
+
+
+def _gist(finding: Finding) -> tuple[str, str]:
+    """A job that forks gives one fault another pid."""
+    return finding.kind, re.sub(r"pid \d+", "", finding.message)
 
 
 def _look_at_node() -> Report:
@@ -73,7 +78,8 @@ def _look_at_job(name: str) -> Report:
     job = next((each for each in facts.jobs if each.name == name), None)
     job = job or next((j for j in facts.jobs if j.claim and j.claim.job_id == name), None)
     if job is None:
-        known = f"; {facts.unchecked[0]}" if facts.unchecked else ""
+        names = some([each.name for each in facts.jobs if each.name]) or "none"
+        known = "; ".join([f"; it has {names}", *facts.unchecked])
         raise NodeError(f"there is no job {name!r} on this node{known}")
     marks = {device for gpu in job.gpus for device in gpu.marks}
 

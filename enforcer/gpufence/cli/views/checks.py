@@ -1,5 +1,6 @@
 """`verify` and `doctor`."""
 
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -16,14 +17,14 @@ if TYPE_CHECKING:
     from ...verify.report import Cell, Report, Row
     from ...verify.slurm import Books
 
-_GPUS_ACROSS = 8
+_MOST_ACROSS, _CELL_WIDTH = 8, 9
 _KEY = "S the scheduler gives it   L leased   K the kernel lets it open   H it is held"
 _RIGHTS = {"none": "bold red", "exempt": "yellow", "watched": "yellow"}
 
 
 def show_report(report: "Report") -> None:
     screen = console()
-    parts = _grid(report.rows) if report.is_of_node else _details(report.rows[0])
+    parts = _grid(report.rows, screen.width) if report.is_of_node else _details(report.rows[0])
     for part in (*parts, *_occupants(report), *map(_books, report.books)):
         screen.print(part)
         screen.print()
@@ -39,7 +40,7 @@ def show_diagnosis(diagnosis: "Diagnosis") -> None:
     for topic, seen in diagnosis.seen.items():
         screen.print(Text.assemble((f"{topic:12}", "bold"), cell(seen)))
     screen.print()
-    _conclude(screen, diagnosis, "Nothing is wrong with this node's set-up.")
+    _conclude(screen, diagnosis, "No finding.")
 
 
 def _conclude(screen: Console, outcome: Outcome, all_is_well: str) -> None:
@@ -54,7 +55,7 @@ def _conclude(screen: Console, outcome: Outcome, all_is_well: str) -> None:
         screen.print(all_is_well, style="green")
 
 
-def _grid(rows: "list[Row]") -> Iterator[RenderableType]:
+def _grid(rows: "list[Row]", width: int) -> Iterator[RenderableType]:
     cells = {id(row): [each for each in row.cells if each.stands_for_gpu] for row in rows}
     gpus = [each.gpu for each in cells[id(rows[0])]] if rows else []
     if not gpus:
@@ -62,13 +63,15 @@ def _grid(rows: "list[Row]") -> Iterator[RenderableType]:
         return
     order = sorted(range(len(gpus)), key=lambda at: (gpus[at].index or 0, gpus[at].key))
     reasons: dict[str, int] = {}
-    for first in range(0, len(gpus), _GPUS_ACROSS):
-        columns = order[first : first + _GPUS_ACROSS]
-        grid = table("Job", "User", "Asked", *(_heading(gpus[at]) for at in columns))
+    names = max(len(row.name or "(no job)") + len(row.user) for row in rows) + len("  User  probe")
+    across = min(max((width - names) // _CELL_WIDTH, 1), _MOST_ACROSS)
+    for first in range(0, len(gpus), across):
+        columns = order[first : first + across]
+        grid = table("Job", "User", "K by", *(_heading(gpus[at]) for at in columns))
         for row in rows:
             own = [cells[id(row)][at] for at in columns]
             # Over several tables, a job shows only where it has something.
-            if len(gpus) <= _GPUS_ACROSS or not row.name or any(_marks(c).strip("-") for c in own):
+            if len(gpus) <= across or not row.name or any(_marks(c).strip("-") for c in own):
                 asked = "maps" if row.not_probed_because else "probe"
                 texts = (_in_grid(each, reasons) for each in own)
                 grid.add_row(cell(row.name or "(no job)"), cell(row.user), asked, *texts)
@@ -101,6 +104,7 @@ def _in_grid(each: "Cell", reasons: dict[str, int]) -> Text:
 
 
 def _details(row: "Row") -> Iterator[RenderableType]:
+    is_root = os.geteuid() == 0  # a user cannot see the holders
     how = "a probe with its cgroup and ids"
     how = f"the guard's maps, because {row.not_probed_because}" if row.not_probed_because else how
     who = row.title if row.title.endswith(f"({row.user})") else f"{row.title} of {row.user}"
@@ -110,12 +114,15 @@ def _details(row: "Row") -> Iterator[RenderableType]:
         f"The kernel's answer comes from {how}.",
     )
     yield Text("\n").join(map(cell, lines))
-    rows = table("GPU", "Device", "Scheduler", "Ledger", "Kernel", "Holders", "Why")
+    rows = table("GPU", "Device", "Scheduler", "Leased", "Kernel", *["Holders"] * is_root, "Why")
     for each in row.cells:
+        # Of another's GPU that is closed, its own file says enough.
+        if _marks(each) == "----" and (each.gpu.mig or not each.stands_for_gpu):
+            continue
         given = {True: "gives it", False: "no", None: None}[each.given]
-        names = map(cell, (_number(each.gpu), each.file.path, given, "leased" * each.leased))
+        names = map(cell, (_number(each.gpu), each.file.path, given, "yes" * each.leased))
         pids = cell(some(list(map(str, each.holders)), 3))
-        rows.add_row(*names, verdict(each.can_open), pids, cell(each.reason))
+        rows.add_row(*names, verdict(each.can_open), *[pids] * is_root, cell(each.reason))
     yield rows if rows.rows else NO_GPU
 
 

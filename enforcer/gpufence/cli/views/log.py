@@ -6,9 +6,9 @@ import click
 
 from ...errors import printable
 from ...trail import Record, moment
-from ...trail.history import Tally, Tenure
+from ...trail.history import Tally, Tenure, name_of
 from ...verify import some
-from . import cell, console, number, table
+from . import cell, console, table
 
 _COLOURS = {"refusal": "red", "quarantine": "red", "kill": "yellow", "denial": "yellow"}
 _HEADINGS = {
@@ -32,42 +32,45 @@ def show_records(records: Iterable[Record]) -> None:
             click.echo(f"{_local(record['time'])}  {event}  {printable(record['message'])}")
 
 
-def show_tenures(tenures: Sequence[Tenure], at: str, log_begins: str | None) -> None:
+def show_tenures(
+    tenures: Sequence[Tenure], quarantines: Sequence[Record], at: str, log_begins: str | None
+) -> None:
     screen = console()
     rows = table("GPUs", "Job", "User", "From", "Until")
     for each in tenures:
-        gpus = ",".join(number(gpu.get("index"), gpu.get("mig")) for gpu in each.lease["gpus"])
-        until = _local(each.until) if each.until else "no end on record"
+        until = _local(each.until) if each.until else "not ended"
         until = until if each.is_exact else f"{until} at the latest"
-        who = (gpus, each.lease.get("job"), each.lease.get("user"))
+        who = (",".join(map(name_of, each.lease["gpus"])), *map(each.lease.get, ("job", "user")))
         rows.add_row(*map(cell, (*who, _local(each.lease["since"]), until)))
     screen.print(f"At {_local(at)}:")
     is_known = log_begins is not None and log_begins <= at
     if tenures or is_known:
-        screen.print(rows if tenures else "No such lease.")
+        screen.print(rows if tenures else "No job had a lease.")
+    for record in quarantines:
+        screen.print(cell(f"Since {_local(record['time'])}: {record['message']}", "red"))
     if not is_known:
         screen.print(f"The log begins {'at ' + _local(log_begins) if log_begins else 'later'}.")
 
 
-def show_summary(tallies: Sequence[Tally]) -> None:
+def show_summary(tallies: Sequence[Tally], since: str | None) -> None:
     screen = console()
     for what, headings in _HEADINGS.items():
+        has_reasons = what in ("refusal", "kill", "quarantine")
         for enforced, heading in zip((True, False), headings, strict=True):
-            own = [each for each in tallies if (each.what, each.enforced) == (what, enforced)]
-            rows = table("User", "Times", "Last", "GPUs", "Where", "Why")
-            for each in own:
-                gpus = some([name.rpartition("/")[2] for name in each.gpus])
-                where = each.where or (each.jobs and f"job {', '.join(each.jobs)}") or None
-                why = each.latest if what in ("refusal", "kill", "quarantine") else None
-                rows.add_row(
-                    *map(cell, (each.user, each.count, _local(each.last), gpus, where, why))
-                )
-            if own:
+            rows = table("User", "Times", "Last", "GPUs", "Why" if has_reasons else "Where")
+            for each in (t for t in tallies if (t.what, t.enforced) == (what, enforced)):
+                where = each.where or (f"job {', '.join(each.jobs)}" if each.jobs else None)
+                facts = (each.user, each.count, _local(each.last), some(each.gpus))
+                rows.add_row(*map(cell, (*facts, each.latest if has_reasons else where)))
+            if rows.rows:
                 screen.print(heading, style="bold")
                 screen.print(rows)
                 screen.print()
-    if not tallies:
-        screen.print("Nobody was denied, refused or killed, and nobody would have been.")
+    if since is None:
+        screen.print("There is no audit trail: the daemon has not run here.")
+    else:
+        nothing = "" if tallies else " It has no such denial, refusal or kill, real or audited."
+        screen.print(f"This is from the log since {_local(since)}.{nothing}")
 
 
 def _local(stamp: str) -> str:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 
 from ...errors import DaemonDownError
@@ -22,11 +22,12 @@ _STATE_STYLES = {
     "quarantined": "red",
 }
 _WATCH_SECONDS = 1
+_WIDE = 100
 
 
 def show(status: Reply) -> None:
     screen = console()
-    for part in _parts(status):
+    for part in _parts(status, screen):
         screen.print(part)
 
 
@@ -44,7 +45,9 @@ def watch(ask: Callable[[], Reply], as_json: bool) -> NoReturn:
         screen.soft_wrap = False
         with Live(console=screen, screen=True, auto_refresh=False) as live:
             while True:
-                live.update(Group(cell(time.strftime("%X"), "dim"), *_parts(look())), refresh=True)
+                live.update(
+                    Group(cell(time.strftime("%X"), "dim"), *_parts(look(), screen)), refresh=True
+                )
                 time.sleep(_WATCH_SECONDS)
     shown = None
     while True:
@@ -58,30 +61,45 @@ def watch(ask: Callable[[], Reply], as_json: bool) -> NoReturn:
         time.sleep(_WATCH_SECONDS)
 
 
-def _parts(status: Reply) -> Iterator[RenderableType]:
+def _parts(status: Reply, screen: Console) -> Iterator[RenderableType]:
     if "error" in status:
         yield cell(status["error"], "bold red")
         return
     counts = Counter(gpu["state"] for gpu in status["gpus"] if not gpu["mig"])
     tally = ", ".join(f"{counts[state]} {state}" for state in _STATE_STYLES if counts[state])
-    head = f"Mode: {status['mode']}. The guard is {'' if status['armed'] else 'NOT '}armed."
+    mode = "disarmed" if status.get("disarmed") else status["mode"]
+    head = f"Mode: {mode}. The guard is {'' if status['armed'] else 'NOT '}armed."
     is_sound = status["armed"] and status["mode"] == "enforce"
     yield cell(f"{head} GPUs: {tally or 'none'}.", "bold" if is_sound else "bold yellow")
     for warning in status["warnings"]:
         yield cell(f"Warning: {warning}", "bold yellow")
     yield ""
-    yield from _gpus(status) if status["gpus"] else [NO_GPU]
+    yield from _gpus(status, screen.width < _WIDE) if status["gpus"] else [NO_GPU]
     yield from _leases(status)
 
 
-def _gpus(status: Reply) -> Iterator[RenderableType]:
+def _gpus(status: Reply, is_narrow: bool) -> Iterator[RenderableType]:
+    """A narrow window gets short UUIDs, and MIG instances only counted while they are free."""
+    instances = Counter((gpu["index"], gpu["state"]) for gpu in status["gpus"] if gpu["mig"])
     rows = table("GPU", "Device", "UUID", "State", "Leases")
     for gpu in status["gpus"]:
         own = [lease["name"] for lease in status["leases"] if gpu["id"] in lease["gpus"]]
         is_split = gpu["leases"] and not own and not gpu["mig"]
         names = "(its instances)" if is_split else ", ".join(gpu["leases"])
-        state = cell(gpu["state"], _STATE_STYLES[gpu["state"]])
-        rows.add_row(_number(gpu), cell(gpu["device"]), cell(gpu["uuid"]), state, cell(names))
+        state, device, uuid = (
+            cell(gpu["state"], _STATE_STYLES[gpu["state"]]),
+            gpu["device"],
+            gpu["uuid"],
+        )
+        if is_narrow:
+            device, uuid = (
+                device and device.rpartition("/")[2],
+                uuid and uuid[: len("GPU-12345678")],
+            )
+            if not gpu["mig"] and (free := instances[gpu["index"], "free"]):
+                names = f"{names} {free} instances free".lstrip()
+        if not (is_narrow and gpu["mig"] and gpu["state"] == "free"):
+            rows.add_row(_number(gpu), cell(device), cell(uuid), state, cell(names))
     yield rows
     for gpu in status["gpus"]:
         if gpu["problem"]:
