@@ -16,6 +16,8 @@ from .syscalls import closing
 
 PROGRAM_NAME = "gpufence"
 LINK_PIN = "guard"
+FORMAT = 1  # of the pins: which there are, and what their keys mean
+_FORMAT_PIN = "format"  # a symbolic link, which is all that bpffs offers for text
 _TRIAL_CGROUP = "gpufence-trial"
 
 
@@ -30,6 +32,7 @@ class Guard:
 
     def __init__(self, pins: Path, root_cgroup: Path) -> None:
         raise_memlock_limit()
+        _check_format(pins)
         self._pins = pins
         self._root = root_cgroup
         self._maps = {spec.name: Map(spec, pins) for spec in SPECS}
@@ -74,6 +77,8 @@ class Guard:
     def pin(self) -> None:
         """Pin whatever is not pinned. The link goes last: it is what a reader looks for."""
         self._pins.mkdir(mode=0o700, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            (self._pins / _FORMAT_PIN).symlink_to(str(FORMAT))
         objects = [(table.fd, table.pin_path) for table in self._maps.values()]
         if self._link is not None:
             objects.append((self._link, self._pins / LINK_PIN))
@@ -132,6 +137,15 @@ def remove(pins: Path) -> bool:
             path.unlink(missing_ok=True)
         pins.rmdir()
     return attached
+
+
+def _check_format(pins: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        found = os.readlink(pins / _FORMAT_PIN)
+        if not found.isdecimal() or int(found) > FORMAT:
+            raise BpfError(
+                f"{pins} has format {found}, from a newer gpufence; this one reads format {FORMAT}"
+            )
 
 
 def _create_link(program_fd: int, cgroup_fd: int) -> int:

@@ -2,14 +2,14 @@
 
 import click
 
-from . import leases, questions, setup, simulation
+from . import installation, leases, questions, setup, simulation
 from .failures import Group
 
 _COMMANDS = [
     *(questions.status, questions.verify, questions.doctor, questions.log, questions.metrics),
     *(leases.run, leases.grant, leases.release, leases.quarantine, leases.resume),
     *(setup.daemon, setup.reload, setup.disarm, setup.integrate, setup.completion),
-    *(simulation.sim, simulation.demo),
+    *(installation.service, installation.package, simulation.sim, simulation.demo),
 ]
 
 

@@ -47,8 +47,8 @@ def reload(as_json: bool) -> None:
     reply = client.ask(protocol.Reload())
     lines = [f"Now: {each}" for each in reply["changes"]] or [f"{reply['file']} has no change."]
     answer(as_json, reply, lines)
-    if reply["mode"] == "disarmed":
-        warn("the node stays disarmed until the daemon next starts")
+    for warning in reply["warnings"]:
+        warn(warning)
     tell_slurm()
 
 
@@ -100,8 +100,12 @@ def completion(context: click.Context, shell: str) -> None:
 
     In bash: eval "$(gpufence completion bash)"
     """
+    click.echo(completion_script(context.find_root().command, shell), nl=False)
+
+
+def completion_script(root: click.Command, shell: str) -> str:
     from click.shell_completion import get_completion_class
 
     script = get_completion_class(shell)
     assert script
-    click.echo(script(context.find_root().command, {}, "gpufence", "_GPUFENCE_COMPLETE").source())
+    return script(root, {}, "gpufence", "_GPUFENCE_COMPLETE").source().rstrip() + "\n"

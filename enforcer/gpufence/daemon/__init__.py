@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from .. import paths, store
-from ..config import Config
+from ..config import Config, asks_for_audit
 from ..config import load as load_config
 from ..errors import ConfigError, GpufenceError, NodeError, describe
 from ..fence import Fence
@@ -37,6 +37,7 @@ from .settings import Settings
 from .slurm_health import SlurmHealth
 from .slurm_jobs import SlurmJobs
 from .status import StatusReport
+from .systemd import ServiceManager
 from .teardown import Teardowns
 
 # Events drive the daemon. The timer is the net under them.
@@ -62,6 +63,9 @@ def run(config_file: Path) -> None:
     except (GpufenceError, OSError) as error:
         with contextlib.suppress(OSError):
             store.write_failure(describe(error))  # for the log of each job that is refused
+            # A typo beside it must not have a node in audit mode refuse jobs after a reboot.
+            if not paths.MODE.exists() and asks_for_audit(config_file):
+                store.write_mode("audit")
         raise
 
 
@@ -78,6 +82,7 @@ def _become_the_only_daemon() -> None:
 
 
 async def _serve(config: Config, config_file: Path) -> None:
+    manager = ServiceManager()
     hierarchy = Hierarchy.find()
     fence = Fence(hierarchy)
     hardware.configure(config.amd_gpus)
@@ -130,7 +135,9 @@ async def _serve(config: Config, config_file: Path) -> None:
             chronicle.started(
                 f"armed on {hierarchy.root} in {config.mode} mode; ancestors from {ancestors}",
                 config.mode,
+                keeper.ledger.quarantines,
             )
+            manager.ready()
             for warning in status.warnings():
                 log.warning("%s", warning)
             hardware.watch()

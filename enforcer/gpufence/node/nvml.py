@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import json
-import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..errors import describe, printable
 from ..gpu import pci_address
+from . import python
 
 SURVEY_SECONDS = 20  # without persistence mode, each GPU takes a second or two to wake
 
@@ -86,8 +86,7 @@ class Surveyor:
 
     async def _read_into(self, lines: list[dict[str, Any]], with_use: bool) -> None:
         self._child = child = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "gpufence.node.surveyor"),
-            *(["--use"] if with_use else []),
+            *python.command("gpufence.node.surveyor", *["--use"] * with_use),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             cwd="/",

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import json
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 from ..errors import NodeError, describe
 from ..model import Gpu, Holder
+from . import python
 
 SCAN_SECONDS = 20
 
@@ -49,7 +49,7 @@ class ScannerChild:
     async def _ask(self, request: str) -> bytes:
         if self._child is None or self._child.returncode is not None:
             self._child = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "gpufence.node.scanner"),
+                *python.command("gpufence.node.scanner"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 cwd="/",

@@ -18,7 +18,7 @@ def hook_path(name: str) -> Path:
     ]
     for path in (*recorded, Path(sysconfig.get_path("scripts"), name)):
         if path.is_file():
-            return path.resolve()
+            return path.parent.resolve() / name  # a package's link stays when its target goes
     raise GpufenceError(f"{name} is missing: reinstall gpufence")
 
 

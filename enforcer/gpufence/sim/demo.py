@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,14 +9,14 @@ from dataclasses import dataclass
 from .. import paths
 from ..errors import NodeError
 from ..model import Gpu
-from ..node import inventory
+from ..node import inventory, python
 from ..node.cgroups import Hierarchy
 from .node import start_daemon
 
 GPUS = 4
 GRACE_SECONDS = 1
 
-_GPUFENCE = (sys.executable, "-m", "gpufence")
+_GPUFENCE = python.command("gpufence")
 # A shell, because these users may have no right to run the Python that we run.
 _OPENER = """
 while read -r device; do

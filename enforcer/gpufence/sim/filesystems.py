@@ -47,7 +47,7 @@ def replace_all(keep_gpus: bool) -> None:
         _bring_back(Path(f"/proc/self/fd/{original}"), path)
         os.close(original)
     if not keep_gpus:
-        _cover_adapters()
+        cover_adapters()
 
 
 def cover(directory: Path, mode: str = "755") -> None:
@@ -100,7 +100,7 @@ def _bring_back(original: Path, place: Path) -> None:
     linux.mount(str(original), place, flags=linux.MS_BIND | linux.MS_REC)
 
 
-def _cover_adapters() -> None:
+def cover_adapters() -> None:
     classes = [Path("/sys/class", name) for name in ("drm", "kfd")]
     if not all(each.is_dir() for each in classes):
         _make_room_in(Path("/sys/class"))

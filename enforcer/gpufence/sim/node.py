@@ -19,7 +19,7 @@ from pathlib import Path
 from .. import paths
 from ..errors import NodeError, describe
 from ..model import Cgroup
-from ..node import children, linux, members, processes
+from ..node import children, linux, members, processes, python
 from ..node.cgroups import Hierarchy
 from . import filesystems, hardware, terminal
 from .machines import Machine
@@ -84,7 +84,7 @@ def start_daemon() -> "subprocess.Popen[bytes]":
     cgroup = hierarchy.look_up(DAEMON_CGROUP)
     with DAEMON_LOG.open("ab") as log:
         daemon = subprocess.Popen(
-            [sys.executable, "-m", "gpufence", "daemon"],
+            python.command("gpufence", "daemon"),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

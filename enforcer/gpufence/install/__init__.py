@@ -1,0 +1,1 @@
+"""Puts gpufence onto a node, and takes it off again."""
