@@ -1,31 +1,45 @@
-# On Debian and Ubuntu, `sudo make demo` and `sudo make test` install what they need.
+# On Debian and Ubuntu, each target installs what it needs. Run them with sudo.
 PYTHON ?= python3
 VENV := build/venv
 BIN := $(VENV)/bin
-SOURCES := pyproject.toml setup.py $(wildcard hooks/slurm/*) \
+SOURCES := pyproject.toml setup.py $(wildcard hooks/slurm/* packaging/systemd/*) \
 	$(shell find bpf enforcer hooks -name __pycache__ -prune -o \( -type d -o -name '*.py' -o -name '*.[ch]' \) -print)
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wstrict-prototypes -Werror
 PYTEST := $(BIN)/pytest --dist loadscope
-# They run by themselves, because each guest takes a whole core.
-IN_GUESTS := tests/vm tests/schedulers/slurm/test_emulated.py
 export SLURM_VERSIONS ?= 24 26
+export PYTHONS ?= 3.10 3.15
 export PYTHONDONTWRITEBYTECODE := 1
 
-.PHONY: demo test test-hardware lint clean root unpackers
+POOLS := build/htcondor-23/.ready build/htcondor-25/.ready build/apptainer/.ready \
+	$(SLURM_VERSIONS:%=build/slurm-%/.ready)
+OLD_KERNELS := build/linux-5.10/.ready build/linux-6.1/.ready
+FOR_ALL_TESTS := build/systemd/.ready $(POOLS) $(OLD_KERNELS) dist/.deb dist/.rpm \
+	$(PYTHONS:%=build/python-%/.ready)
+
+.PHONY: demo test test-all test-kernels test-hardware lint wheel deb rpm clean root tools
 
 demo: root $(VENV)/.installed
 	@$(BIN)/gpufence demo
 
-# TESTS narrows the run: sudo make test TESTS='tests/kernel -k disarm'
-test: root $(VENV)/.dev build/htcondor-23/.ready build/htcondor-25/.ready build/apptainer/.ready \
-		build/promtool/.ready $(SLURM_VERSIONS:%=build/slurm-%/.ready)
-	@packaging/apt-ensure iproute2 procps qemu-system-x86 util-linux
+# TESTS narrows either run: sudo make test TESTS='tests/kernel -k disarm'
+test: root $(VENV)/.dev build/promtool/.ready
+	@packaging/apt-ensure iproute2 procps util-linux
+	$(PYTEST) --numprocesses 4 $(or $(TESTS),tests/unit tests/kernel -m 'not slow')
+
+test-all: root $(VENV)/.dev tools
+	@$(MAKE) --no-print-directory --jobs 3 build/promtool/.ready $(FOR_ALL_TESTS)
 ifdef TESTS
 	$(PYTEST) --numprocesses 2 $(TESTS)
 else
-	$(PYTEST) --numprocesses 3 $(IN_GUESTS:%=--ignore %)
-	$(PYTEST) --numprocesses 2 $(IN_GUESTS)
+	@$(MAKE) --no-print-directory test
+	@# These mostly wait, and each of the rest takes a whole core.
+	$(PYTEST) --numprocesses 5 tests/schedulers tests/hardware
+	$(PYTEST) --numprocesses 2 --dist load --maxschedchunk 1 -m slow tests/vm tests/packaging tests/kernel
 endif
+
+# KERNEL_TESTS chooses others than the usual few: KERNEL_TESTS=tests/kernel/test_handover.py
+test-kernels: root $(VENV)/.dev $(OLD_KERNELS)
+	$(BIN)/pytest --numprocesses 2 -rP tests/vm/test_old_kernels.py
 
 test-hardware: root $(VENV)/.dev
 	$(BIN)/pytest -rsP tests/hardware -k test_on_real_gpus
@@ -39,8 +53,27 @@ lint: $(VENV)/.dev
 	$(CC) -std=c11 -O2 $(WARNINGS) -c -o /dev/null enforcer/nvml.c
 	$(CC) -std=gnu11 -O2 $(WARNINGS) -Wno-unused-function -c -o /dev/null bpf/shim.c
 
+# Always afresh, since RELEASE or PACKAGER may have changed.
+wheel deb rpm:
+	@rm -f dist/.$@
+	@$(MAKE) --no-print-directory dist/.$@
+
+dist/.wheel: $(SOURCES) | $(VENV)/.dev
+	@rm -f dist/*.whl dist/*.tar.gz
+	@# Some Pythons would have their own path written into each library.
+	LDSHARED='$(CC) -shared' $(BIN)/python -m build --quiet --outdir dist
+	@touch $@
+
+dist/.deb: NEEDS := binutils dpkg
+dist/.rpm: NEEDS := binutils rpm
+dist/.deb dist/.rpm: dist/.%: dist/.wheel $(shell find packaging docs -type f) $(wildcard *.md)
+	@packaging/apt-ensure $(NEEDS)
+	@rm -f dist/*.$*
+	$(BIN)/python packaging/build.py $* dist/*.whl dist
+	@touch $@
+
 clean:
-	rm -rf build *.egg-info
+	rm -rf build dist *.egg-info
 
 root:
 	@[ "$$(id -u)" = 0 ] || { echo "This needs root, to load an eBPF program: sudo make $(MAKECMDGOALS)" >&2; exit 1; }
@@ -59,32 +92,4 @@ $(VENV)/.dev: pyproject.toml | $(VENV)/.installed
 	$(BIN)/pip install --quiet '.[dev]'
 	@touch $@
 
-build/htcondor-23/.ready: SUITE := trixie
-build/htcondor-25/.ready: SUITE := forky
-build/htcondor-%/.ready: tests/debian/unpack tests/debian/relocate | unpackers
-	tests/debian/unpack $(SUITE) $(@D) condor openssh-server
-	tests/debian/relocate $(@D) /run/htcondor
-	@touch $@
-
-# No release of Debian has it. Once moved, it looks for etc and var above each of its programs.
-build/apptainer/.ready: tests/debian/unpack tests/debian/relocate | unpackers
-	tests/debian/unpack sid $(@D) apptainer
-	tests/debian/relocate $(@D) /run/apptainer
-	ln -rs $(@D)/etc $(@D)/var $(@D)/usr
-	ln -rs $(@D)/etc $(@D)/var $(@D)/usr/lib
-	@touch $@
-
-build/promtool/.ready: tests/debian/unpack | unpackers
-	tests/debian/unpack trixie $(@D) promtool
-	@touch $@
-
-build/slurm-22/.ready: SUITE := bookworm
-build/slurm-24/.ready: SUITE := trixie
-build/slurm-26/.ready: SUITE := forky
-build/slurm-%/.ready: tests/debian/unpack tests/debian/make-guest tests/debian/unified.c | unpackers
-	tests/debian/make-guest $(SUITE) $(@D) munge slurm-client slurmctld slurmd
-	$(CC) -std=c11 -O2 $(WARNINGS) -U_FORTIFY_SOURCE -shared -fPIC -o $(@D)/root/usr/lib/unified.so tests/debian/unified.c
-	@touch $@
-
-unpackers:
-	@packaging/apt-ensure ca-certificates debian-archive-keyring e2fsprogs patchelf
+include tests/debian/images.mk

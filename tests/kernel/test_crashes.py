@@ -9,6 +9,8 @@ from support.crashing import FUSE
 from support.node import GPUFENCE, MINORS, UUIDS, until
 
 CRASHING = (sys.executable, "-c", "from support.crashing import main; main()")
+pytestmark = pytest.mark.slow
+
 MINOR_OF = dict(zip(UUIDS, MINORS, strict=True))
 
 

@@ -1,6 +1,5 @@
 """Starting, stopping, crashing and restarting."""
 
-import json
 import signal
 import sys
 from pathlib import Path
@@ -31,6 +30,7 @@ def test_without_the_daemon_jobs_keep_their_gpus_and_nobody_gains_one(node, how)
     assert "does not answer" in one_line(node.gpufence("run", "--gpus", "1", "true"), 125)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_case_9_a_hundred_restarts_leave_one_program_and_no_gap(bare):
     others = bare.call(programs.in_effect)
@@ -168,10 +168,19 @@ def test_a_lost_ledger_takes_no_gpu_and_kills_nothing(node, damage):
     assert node.exists("/run/gpufence/ledger.damaged") == (damage != "rm")
 
 
-def test_a_ledger_from_a_newer_version_is_left_alone(node):
+@pytest.mark.parametrize(
+    "change",
+    [
+        """echo '{"format": 2}' >/run/gpufence/ledger.json""",
+        """echo '{"format": 2}' >/var/lib/gpufence/quarantines.json""",
+        "cd /sys/fs/bpf/gpufence; test $(readlink format) = 1; rm format; ln -s 2 format",
+    ],
+    ids=["ledger", "quarantines", "pins"],
+)
+def test_what_a_newer_version_has_stored_is_left_alone(node, change):
     job = node.grant("a", "0")
     node.stop_daemon()
-    node.write("/run/gpufence/ledger.json", json.dumps({"format": 2}))
+    node.sh(change)
     assert "newer gpufence" in one_line(node.gpufence("daemon"))
     assert (node.opens(cgroup=job), node.opens()) == ({2}, set())
 

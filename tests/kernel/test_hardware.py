@@ -183,7 +183,7 @@ def test_case_18_whole_gpus_start_while_nvml_hangs(bare):
     change(bare, replace(changed(0, uuid_in_procfs=False), nvml_sleeps=600))
     bare.start_daemon()
     asking = bare.start(GPUFENCE, "run", "--gpus", UUIDS[0], "true")
-    surveyor = until(lambda: bare.run("pgrep", "-f", "node.surveyor$").stdout.split(), "NVML")[0]
+    surveyor = until(lambda: bare.run("pgrep", "-f", "node.surveyor").stdout.split(), "NVML")[0]
     assert bare.opens(cgroup=bare.grant("a", f"0,{UUIDS[1]}")) == {2, 3}
     bare.output(GPUFENCE, "release", "a")
     assert asking.running

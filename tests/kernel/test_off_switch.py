@@ -60,6 +60,13 @@ def test_audit_mode_denies_refuses_and_kills_nothing(bare):
     assert job.running
 
 
+@pytest.mark.parametrize(("line", "mode"), [('mode = "audit"', "audit"), ('# mode = "audit"', "")])
+def test_a_typo_does_not_make_an_audited_node_refuse_jobs(bare, line, mode):
+    bare.configure(f"{line}\nexempt_user = []")
+    assert bare.gpufence("daemon").returncode == 1
+    assert bare.run("cat", "/run/gpufence/mode").stdout.strip() == mode
+
+
 def test_a_lease_stays_as_it_began_when_the_mode_changes(node):
     enforced = node.grant("enforced", "0")
     node.stop_daemon()

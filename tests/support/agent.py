@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
-PATIENCE_SECONDS = 90
+SLOWNESS = int(os.environ.get("SLOWNESS", "1"))  # under emulation
+PATIENCE_SECONDS = 90 * SLOWNESS
 _started = {}
 
 

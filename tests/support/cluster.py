@@ -1,6 +1,7 @@
 """A real Slurm cluster in a guest. Each slurmd has a simulated node, and its own gpufence."""
 
 import itertools
+import json
 import os
 import re
 import signal
@@ -113,11 +114,12 @@ class Host(GuestNode):
         eventually(lambda: not self.check_health(), f"{self.name} to be resumed")
 
     def await_no_job_cgroup(self):
-        def is_clean():
-            folders = self.sh("ls /sys/fs/cgroup/*/*slurmstepd.scope").split()
-            return not any(re.fullmatch(r"job_\d+|s[0-9A-Z]{13}", each) for each in folders)
-
-        eventually(is_clean, "the jobs' cgroups to go")
+        """Of those that Prolog made. Slurm now and then leaves one of its own behind."""
+        records = map(json.loads, self.read("/var/log/gpufence/audit.jsonl").splitlines())
+        made = {each["cgroup"] for each in records if each.get("cgroup")}
+        assert made
+        for cgroup in made:
+            eventually(lambda c=cgroup: not self.exists(f"/sys/fs/cgroup{c}"), f"{cgroup} to go")
 
     def findings(self):
         report = self.check("verify")

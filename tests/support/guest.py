@@ -1,8 +1,10 @@
 """A Debian system of another release, in a container or under QEMU, and simulated nodes in it."""
 
+import contextlib
 import io
 import pickle
 import platform
+import select
 import subprocess
 import sys
 import tarfile
@@ -22,6 +24,11 @@ _PACKAGES = "/usr/lib/python3/dist-packages"
 # The tests' own paths hold in the guest too, where they lead to its Python.
 _BOOT = f"""#!/bin/sh -e
 echo lab >/proc/sys/kernel/hostname
+for file in passwd group; do
+    while read -r line; do
+        grep -qs "^${{line%%:*}}:" /etc/$file || echo "$line" >>/etc/$file
+    done </boot/$file
+done
 ip link set lo up
 # getaddrinfo(3) finds nothing on a machine that has only 127.0.0.1.
 ip address add 192.0.2.1/32 dev lo
@@ -66,25 +73,31 @@ class Guest(Node):
 
     until = staticmethod(eventually)
 
-    def __init__(self, name, emulated):
+    def __init__(self, name, emulated, files=None):
+        """`files` gives paths in the guest a text, or a Path to copy."""
         image = TESTS.parent / "build" / name
         assert (image / ".ready").exists(), f"{image} is missing: run `make test`"
         self.emulated, self.daemon = emulated, None
         self._scratch = tempfile.TemporaryDirectory(prefix="gpufence-guest-")
         self._console, payload = (Path(self._scratch.name, each) for each in ("console", "payload"))
         self._console.touch()
-        _write_payload(payload)
+        _write_payload(payload, files or {})
         command = _qemu(image, payload, self._console) if emulated else _container(image, payload)
         self._agent = subprocess.Popen(
             ["setpriv", "--pdeathsig", "KILL", *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
-        try:
-            pickle.load(self._agent.stdout)
-        except EOFError:
-            raise AssertionError(f"the guest did not boot:\n{self._console.read_text()}") from None
-        self.delegate("/")
+        self.await_boot()
+
+    def await_boot(self):
+        with contextlib.suppress(EOFError):
+            if select.select([self._agent.stdout], [], [], 2 * _PATIENCE_SECONDS)[0]:
+                pickle.load(self._agent.stdout)
+                return self.delegate("/")
+        console = self._console.read_text()
+        self.__exit__()
+        raise AssertionError(f"the guest did not boot:\n{console}")
 
     def __exit__(self, *_):
         if self.emulated:
@@ -108,8 +121,8 @@ def _qemu(image, payload, console):
         "-display": "none",
         "-nic": "none",
         "-kernel": image / "kernel",
-        "-append": "root=/dev/nvme0n1 rootwait rw init=/init console=ttyS0 quiet panic=-1 "
-        "mitigations=off",
+        "-append": "root=/dev/nvme0n1 rootwait rw init=/init console=ttyS0 quiet mitigations=off "
+        "systemd.getty_auto=no systemd.firstboot=no",
     }
     devices = [
         *("-drive", f"file={image / 'disk'},format=raw,if=none,id=root,snapshot=on"),
@@ -118,7 +131,7 @@ def _qemu(image, payload, console):
         *("-serial", f"file:{console}"),
         *("-chardev", "stdio,id=agent,signal=off", "-serial", "chardev:agent"),
     ]
-    return ["qemu-system-x86_64", "-nodefaults", "-no-reboot", *sum(options.items(), ()), *devices]
+    return ["qemu-system-x86_64", "-nodefaults", *sum(options.items(), ()), *devices]
 
 
 class GuestNode(Node):
@@ -158,12 +171,12 @@ def _call_on_node(number, function, arguments, options):
     return _nodes[number].call(function, *arguments, **options)
 
 
-def _write_payload(path):
+def _write_payload(path, files):
     texts = {
         "/boot/test": _BOOT,
         "/etc/hosts": "127.0.0.1 localhost lab\n",
-        "/etc/passwd": "".join(f"{n}:*:{i}:{i}::/tmp:/bin/sh\n" for n, i in _ACCOUNTS.items()),
-        "/etc/group": "".join(f"{name}:x:{gid}:\n" for name, gid in _ACCOUNTS.items()),
+        "/boot/passwd": "".join(f"{n}:*:{i}:{i}::/tmp:/bin/sh\n" for n, i in _ACCOUNTS.items()),
+        "/boot/group": "".join(f"{name}:x:{gid}:\n" for name, gid in _ACCOUNTS.items()),
     }
 
     def for_everyone(entry):
@@ -171,7 +184,10 @@ def _write_payload(path):
         return None if entry.name.endswith("__pycache__") else entry
 
     with tarfile.open(path, "w", dereference=True) as archive:
-        for name, text in texts.items():
+        for name, text in (texts | files).items():
+            if isinstance(text, Path):
+                archive.add(text, name, filter=for_everyone)
+                continue
             entry = for_everyone(tarfile.TarInfo(name.lstrip("/")))
             entry.size = len(text.encode())
             archive.addfile(entry, io.BytesIO(text.encode()))

@@ -45,7 +45,7 @@ def opened(output):
 
 
 def until(condition, what, seconds=30, pause=0.02):
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds * agent.SLOWNESS
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(pause)
@@ -102,11 +102,12 @@ class Node:
             env={
                 "PATH": f"{BIN}:/usr/sbin:/usr/bin:/sbin:/bin",
                 "PYTHONPATH": str(TESTS),
+                "SLOWNESS": str(agent.SLOWNESS),
                 "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "") if kind == "host" else "",
             },
         )
         self.daemon = None
-        self.call(_furnish)
+        self.call(furnish)
 
     def __enter__(self):
         return self
@@ -114,7 +115,7 @@ class Node:
     def __exit__(self, *_):
         try:
             self._agent.stdin.close()
-            self._agent.wait(30)
+            self._agent.wait(30 * agent.SLOWNESS)
         finally:
             self._agent.kill()
             self._agent.stdout.close()
@@ -178,6 +179,14 @@ class Node:
         self.daemon = self.start(*prefix, GPUFENCE, "daemon", **options)
         self.daemon.await_output("armed on")
         return self.daemon
+
+    def overlay(self, *directories):
+        """Changes to these then stay on the node."""
+        for number, directory in enumerate(directories):
+            upper, work = (f"/run/.{name}{number}" for name in ("upper", "work"))
+            self.sh(f"mkdir {upper} {work}")
+            options = f"lowerdir={directory},upperdir={upper},workdir={work}"
+            self.output("mount", "-t", "overlay", "-o", options, "overlay", directory)
 
     def stop_daemon(self, number=signal.SIGKILL):
         self.daemon.signal(number)
@@ -255,7 +264,7 @@ def _write(path, content, mode):
     path.chmod(mode)
 
 
-def _furnish():
+def furnish():
     os.umask(0o022)
     for database, line in (("passwd", "{0}:*:{1}:{1}::/:/bin/sh"), ("group", "{0}:x:{1}:")):
         path = Path("/etc", database)

@@ -171,6 +171,13 @@ class Pool(Node):
             )
         assert f"Version: {self.version}." in self.tool("condor_version")
 
+    def start_daemon(self, *prefix, **options):
+        """With no more than the systemd unit leaves it."""
+        unit = (TESTS.parent / "packaging/systemd/gpufence.service").read_text()
+        kept = ",".join(f"+{name.lower()}" for name in re.findall(r"\bCAP_(\w+)", unit))
+        limits = ("setpriv", "--no-new-privs", f"--bounding-set=-all,{kept}")
+        return super().start_daemon(*(prefix or limits), **options)
+
     def start_fenced(self):
         self.integrate()
         self.start_daemon()

@@ -4,10 +4,12 @@ import ctypes
 import os
 import platform
 import struct
+from pathlib import Path
 
 from gpufence.paths import PINS
 from gpufence_bpf import syscalls
 from gpufence_bpf.asm import Label, Register, Size, assemble, jump_if, leave, load, move
+from gpufence_bpf.guard import raise_memlock_limit
 
 EXCLUSIVE, ALLOW_OVERRIDE, ALLOW_MULTI = 0, 1, 2
 _BPF = {"x86_64": 321, "aarch64": 280}[platform.machine()]
@@ -23,6 +25,7 @@ def cgroup_id(path):
 
 
 def load_denial(minor, name="foreign"):
+    raise_memlock_limit()
     r0, r1, r2 = Register.R0, Register.R1, Register.R2
     lines = [
         move(r0, 1),
@@ -58,6 +61,14 @@ def attach_denial(cgroup, minor, flags, name="foreign"):
     libc = ctypes.CDLL(None, use_errno=True)
     assert libc.syscall(_BPF, _PROG_ATTACH, attr, len(attr)) == 0, os.strerror(ctypes.get_errno())
     return syscalls.program_info(program).id
+
+
+def guard_identity():
+    """Its program's tag, which is a hash of the code, and the id of its map of grants."""
+    with syscalls.closing(syscalls.open_pinned(PINS / "guard")) as link:
+        info = Path(f"/proc/self/fdinfo/{link}").read_text().split()
+    with syscalls.closing(syscalls.open_pinned(PINS / "grants")) as grants:
+        return info[info.index("prog_tag:") + 1], syscalls.map_id(grants)
 
 
 def in_effect(cgroup="/"):

@@ -5,7 +5,7 @@ import pytest
 from support.guest import Guest, GuestNode
 from support.node import ALL
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +22,16 @@ def test_case_11_verify_works_where_programs_cannot_be_dumped(guest):
         node.hold("/dev/nvidia2", cgroup=node.grant("a", "0"))
         report = node.check("verify", "--job", "a", code=0)
         assert (report["checked_by"], report["can_open"]) == ("probe", ["/dev/nvidia2"])
+
+
+def test_no_probe_joins_a_job_that_is_at_its_memory_limit(guest):
+    with GuestNode(guest) as node:
+        for path in ("/", node.cgroup("/jobs")):
+            node.delegate(path)
+        job = node.hold("/dev/nvidia2", cgroup=node.cgroup("/jobs/a"))
+        node.sh("cd /sys/fs/cgroup/jobs; echo $(($(cat memory.current) + 65536)) >memory.max")
+        report = node.check("verify", "--pid", job.pid)
+        assert "memory limit" in report["not_probed_because"] and job.running
 
 
 def test_the_probe_heeds_the_devices_controller_of_cgroup_v1(guest):

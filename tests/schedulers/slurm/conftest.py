@@ -11,9 +11,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="module", params=VERSIONS)
 def booted(request):
-    """A module's HOSTS gives each node's number of GPUs, and its EMULATED asks for QEMU."""
+    """A module's HOSTS gives each node's number of GPUs."""
     hosts = getattr(request.module, "HOSTS", {"n1": 4})
-    with Cluster(request.param, getattr(request.module, "EMULATED", False), **hosts) as cluster:
+    with Cluster(request.param, emulated=False, **hosts) as cluster:
         for host in cluster.hosts:
             files = host.sh("ls /dev/nvidia[0-9] /dev/dri/render* 2>/dev/null || :").split()
             assert bool(files) == bool(host.gpus)

@@ -1,0 +1,39 @@
+"""Runs kernel tests in guests with Debian's 5.10 and 6.1. KERNEL_TESTS names others to run."""
+
+import os
+import shlex
+import sys
+
+import pytest
+
+from support.guest import Guest
+from support.node import TESTS
+
+# What differs between kernels. Each takes about twenty times as long under emulation.
+USUAL = """
+    tests/kernel/test_guard.py::test_a_grant_holds_at_any_depth_and_for_root_too[detected]
+    tests/kernel/test_guard.py::test_real_and_filesystem_uid_must_both_be_exempt[detected]
+    tests/kernel/test_guard.py::test_denials_are_counted_per_cgroup_uid_and_device[detected]
+    tests/kernel/test_leases.py::test_release_revokes_and_kills_the_job_and_nobody_else
+    tests/kernel/test_verify.py::test_case_21_the_one_program_that_denies_is_named_with_its_cgroup
+"""
+CHOSEN = shlex.split(os.environ.get("KERNEL_TESTS", USUAL))
+USES_THE_WALK = "from gpufence_bpf import features; print(features.detect().walk is not None)"
+DAY = 86400
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(DAY if "KERNEL_TESTS" in os.environ else 1200)
+@pytest.mark.parametrize("release", ["5.10", "6.1"])
+def test_on(release):
+    files = {"/srv/tests": TESTS, "/srv/pyproject.toml": TESTS.parent / "pyproject.toml"}
+    with Guest(f"linux-{release}", emulated=True, files=files) as guest:
+        assert guest.output("uname", "-r").startswith(f"{release}.")
+        is_old = release == "5.10"
+        assert guest.output(sys.executable, "-c", USES_THE_WALK) == f"{is_old}\n"
+        assert guest.exists(f"/sys/fs/cgroup{guest.cgroup('/x')}/cgroup.kill") != is_old
+
+        command = ("env", "--chdir=/srv", sys.executable, "-m", "pytest", "--timeout=3000", *CHOSEN)
+        result = guest.start(*command, env={"SLOWNESS": "10"}).wait(DAY)
+        print(result.stdout, result.stderr)
+        assert result.returncode == 0
