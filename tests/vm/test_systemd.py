@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import time
 
 import pytest
 
@@ -171,7 +170,6 @@ def test_from_installation_to_removal(tmp_path):
         try:
             for step in (install, enforce, disturb, reboot, remove):
                 step(guest)
-                print(step.__name__, "done", time.strftime("%X"))
         except Exception:
             print(guest.run("journalctl", "--lines=60").stdout)
             raise

@@ -10,11 +10,12 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from .. import store, trail
+from ..config import Config
 from ..ledger import Ledger
 from ..model import Cgroup, ProcessId
 from ..node import exemptions, processes
 from ..node.cgroups import Hierarchy
-from ..node.scans import ScannerChild
+from ..node.scans import scan_once
 from ..schedulers.htcondor import starters
 from ..schedulers.slurm import steps
 from ..trail import reader
@@ -54,12 +55,12 @@ def _users(site: Site, uids: dict[str, int]) -> Iterator[Finding]:
         yield Finding("root-not-exempt", message, site.setting("exempt_users", ["root", *names]))
     for name in names:
         without = site.setting("exempt_users", [each for each in names if each != name])
-        if name not in uids and name not in type(site.config).exempt_users:
+        if name not in uids and name not in Config.exempt_users:
             yield note("unknown-exemption", f"the exempt user {name} does not exist", without)
         elif name in site.job_users:
             message = f"jobs run as the exempt user {name} ({site.job_users[name]})"
             yield Finding("escapable-exemption", f"{message}, and open every GPU", without)
-        elif name not in type(site.config).exempt_users and _is_person(uids[name]):
+        elif name not in Config.exempt_users and _is_person(uids[name]):
             message = f"{name} is exempt, so a job of theirs that asks for no GPU opens every one"
             yield Finding("escapable-exemption", message, without, is_note=not site.schedulers)
 
@@ -149,7 +150,7 @@ def _service_of(cgroup: str) -> str | None:
 
 def _running_losers(site: Site, exempt: set[int]) -> Iterator[_Loser]:
     ledger = store.load_ledger() or Ledger()
-    for process, files in _outside_users(site).items():
+    for process, files in _gpu_users(site).items():
         with contextlib.suppress(OSError):
             uids, path = processes.credentials(process).uids, processes.cgroup_path(process)
             is_job = any(lease.covers(path) for lease in ledger) or steps.SCOPE in path
@@ -174,20 +175,16 @@ def _recorded_losers(exempt: set[int]) -> Iterator[_Loser]:
     yield from latest.values()
 
 
-def _outside_users(site: Site) -> dict[ProcessId, list[str]]:
-    async def scan() -> dict[ProcessId, list[str]]:
-        scanner, files = ScannerChild(), files_of(site.gpus)
-        try:
-            holders = [each for each in await scanner.scan(site.gpus) if each.devices]
-        finally:
-            await scanner.stop()
-        return {
-            h.process: [file.path for file in files if file.device in h.devices] for h in holders
-        }
-
+def _gpu_users(site: Site) -> dict[ProcessId, list[str]]:
+    """Each with the files that it holds."""
+    if not site.gpus:
+        return {}
     found: dict[ProcessId, list[str]] = {}
-    for process in processes.everyone() if site.gpus else ():
+    for process in processes.everyone():
         with contextlib.suppress(OSError):
             if processes.command_name(process) in _GPU_SERVICES:
                 found[process] = []
-    return found | asyncio.run(scan()) if site.gpus else {}
+    files = files_of(site.gpus)
+    for holder in (each for each in asyncio.run(scan_once(site.gpus)) if each.devices):
+        found[holder.process] = [file.path for file in files if file.device in holder.devices]
+    return found

@@ -58,3 +58,11 @@ class ScannerChild:
         assert self._child.stdin and self._child.stdout
         self._child.stdin.write(f"{request}\n".encode())
         return await self._child.stdout.readline()
+
+
+async def scan_once(gpus: Iterable[Gpu]) -> list[Holder]:
+    scanner = ScannerChild()
+    try:
+        return await scanner.scan(gpus)
+    finally:
+        await scanner.stop()

@@ -14,7 +14,7 @@ from ..model import Cgroup, Holder, ProcessId
 from ..node import exemptions, processes
 from ..node.cgroups import Hierarchy, lineage
 from ..node.nvml import Survey, Surveyor
-from ..node.scans import ScannerChild
+from ..node.scans import scan_once
 from ..schedulers.htcondor import Htcondor
 from ..schedulers.slurm import Slurm
 from . import files_of, htcondor, jobs, read_gpus, settings, slurm
@@ -99,11 +99,7 @@ class Facts:
                 raise outcome
 
     async def _scan(self) -> None:
-        scanner = ScannerChild()
-        try:
-            found = await scanner.scan(self.gpus)
-        finally:
-            await scanner.stop()
+        found = await scan_once(self.gpus)
         names = {uid: processes.user_name(uid) for uid in {each.uids[0] for each in found}}
         self.holders = [replace(each, user=names[each.uids[0]]) for each in found]
 
