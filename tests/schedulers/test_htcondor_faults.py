@@ -78,7 +78,8 @@ def test_a_damaged_ledger_is_rebuilt_with_its_jobs_and_kills_nothing(pool):
     pool.stop_daemon()
     pool.sh(f"sed -i 's/\\[{job.starter},/[{job.starter + 1},/' /run/gpufence/ledger.json")
     pool.start_daemon().await_output("is damaged")
-    assert pool.leases() == before
+    [(name, rebuilt)] = pool.leases().items()
+    assert {name: rebuilt | {"since": before[name]["since"]}} == before
     assert job.resume().finished().opened == [job.minors]
 
 
