@@ -5,6 +5,8 @@ import socket
 from . import paths, protocol, store
 from .errors import DaemonDownError
 
+CHECK_SECONDS = 10  # for those who carry on without the daemon
+
 
 def ask(request: protocol.Request, timeout: float | None = None) -> protocol.Reply:
     """The timeout is for silence. A daemon that is at work sends heartbeats."""

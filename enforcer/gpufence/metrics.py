@@ -18,7 +18,6 @@ from .model import State
 from .protocol import Reply
 from .verify import guard_state
 
-_DAEMON_SECONDS = 10
 _MODES = ("enforce", "audit", store.DISARMED)
 _COUNTERS = {
     "leases": "Leases granted.",
@@ -37,7 +36,7 @@ def collect() -> list[Metric]:
     """A daemon that is down is a value, and no error."""
     status = None
     with contextlib.suppress(DaemonDownError):
-        status = client.ask(protocol.Status(), _DAEMON_SECONDS)
+        status = client.ask(protocol.Status(), client.CHECK_SECONDS)
     found: list[Metric] = [_gauge("daemon_up", "Whether the daemon answers.", bool(status))]
     if status or (state := guard_state()):
         is_armed = status["armed"] if status else state == "armed"

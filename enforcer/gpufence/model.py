@@ -8,6 +8,10 @@ from .gpu import Device
 from .gpu import Gpu as Gpu
 
 
+def is_within(cgroup_path: str, top: str) -> bool:
+    return cgroup_path == top or cgroup_path.startswith(top.rstrip("/") + "/")
+
+
 class Cgroup(NamedTuple):
     """The id is its identity. Paths are reused."""
 
@@ -15,7 +19,7 @@ class Cgroup(NamedTuple):
     path: str  # as in /proc/PID/cgroup
 
     def contains(self, path: str) -> bool:
-        return path == self.path or path.startswith(self.path.rstrip("/") + "/")
+        return is_within(path, self.path)
 
 
 class ProcessId(NamedTuple):

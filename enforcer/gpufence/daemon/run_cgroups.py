@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from .. import paths, store
 from ..errors import RefusedError
-from ..model import Cgroup
+from ..model import Cgroup, is_within
 from ..node.cgroups import Hierarchy
 from .events import logging_errors
 from .keeper import Keeper
@@ -42,7 +42,7 @@ class RunCgroups:
             unused = (
                 path
                 for path in sorted(self._paths - self._requested, reverse=True)
-                if not any(Cgroup(0, path).contains(each) for each in leased | self._requested)
+                if not any(is_within(each, path) for each in leased | self._requested)
             )
             if removed := set(filter(self._remove, unused)):
                 self._save(self._paths - removed)

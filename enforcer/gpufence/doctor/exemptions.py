@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .. import store, trail
 from ..config import Config
 from ..ledger import Ledger
-from ..model import Cgroup, ProcessId
+from ..model import Cgroup, ProcessId, is_within
 from ..node import exemptions, processes
 from ..node.cgroups import Hierarchy
 from ..node.scans import scan_once
@@ -76,7 +76,7 @@ def _homes_of_logins() -> Iterator[tuple[str, str]]:
 def _cgroup(
     site: Site, hierarchy: Hierarchy, path: str, homes: dict[str, str]
 ) -> Iterator[Finding]:
-    exempt = Cgroup(0, "/" + "/".join(PurePosixPath(path).parts[1:]))
+    exempt = "/" + "/".join(PurePosixPath(path).parts[1:])
     others = [each for each in site.config.exempt_cgroups if each != path]
     without = site.setting("exempt_cgroups", others)
 
@@ -84,16 +84,14 @@ def _cgroup(
         message = f"a job can get into the exempt cgroup {path}: {why}"
         return Finding("escapable-exemption", message, without, is_note)
 
-    if home := next(filter(exempt.contains, homes), None):
+    if home := next((each for each in homes if is_within(each, exempt)), None):
         yield escapable(f"{homes[home]} in {home}")
-    elif steps.SCOPE in path or any(
-        Cgroup(0, h).contains(path) for h in site.job_homes if h != "/"
-    ):
+    elif steps.SCOPE in path or any(is_within(path, h) for h in site.job_homes if h != "/"):
         yield escapable("it belongs to the scheduler")
-    elif exempt.contains(_LOGINS) or Cgroup(0, _LOGINS).contains(exempt.path):
+    elif is_within(_LOGINS, exempt) or is_within(exempt, _LOGINS):
         yield escapable("by ssh, cron or systemd-run --user", is_note=not site.schedulers)
     elif not exemptions.existing_cgroups(hierarchy, [path]):
-        if exempt.path != site.docker_cgroup:  # the first container makes it
+        if exempt != site.docker_cgroup:  # the first container makes it
             yield note("unknown-exemption", f"the exempt cgroup {path} does not exist now", without)
     else:
         status = (hierarchy.directory(path) / "cgroup.procs").stat()
@@ -122,7 +120,7 @@ def _losers(
     def service(loser: _Loser) -> str | None:
         """Never one in which people's code runs: that would open every GPU to them."""
         path = None if _is_person(loser.uid) else _service_of(loser.cgroup)
-        return None if not path or any(map(Cgroup(0, path).contains, homes)) else path
+        return None if not path or any(is_within(home, path) for home in homes) else path
 
     def account(loser: _Loser) -> str | None:
         is_safe = not service(loser) and loser.uid < _FIRST_PERSON
@@ -145,7 +143,7 @@ def _losers(
 
 def _service_of(cgroup: str) -> str | None:
     found = re.match(r".*?\.service(?=/|$)", cgroup)
-    return found[0] if found and not Cgroup(0, _LOGINS).contains(cgroup) else None
+    return found[0] if found and not is_within(cgroup, _LOGINS) else None
 
 
 def _running_losers(site: Site, exempt: set[int]) -> Iterator[_Loser]:

@@ -11,8 +11,6 @@ from ..gpu import Gpu
 from ..node import inventory
 from ..node.cgroups import Hierarchy
 
-_DAEMON_SECONDS = 10
-
 
 class Site:
     def __init__(self) -> None:
@@ -28,7 +26,7 @@ class Site:
         self.status: protocol.Reply | None = None
         self.silence = ""
         try:
-            self.status = client.ask(protocol.Status(), _DAEMON_SECONDS)
+            self.status = client.ask(protocol.Status(), client.CHECK_SECONDS)
         except GpufenceError as error:
             self.silence = str(error)
         self.config_file = Path((self.status or {}).get("config_file", paths.CONFIG))

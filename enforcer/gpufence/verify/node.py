@@ -16,7 +16,6 @@ from .holders import Use
 from .report import Report
 
 _SECOND_LOOK_SECONDS = 2
-_DAEMON_SECONDS = 10
 _LASTING = ("no-guard", "wrong-device-file")
 
 
@@ -100,7 +99,7 @@ def _fill(report: Report, facts: Facts, subjects: Sequence[Subject], uses: Seque
     kernel = Access(facts, subjects)
     for subject in subjects:
         job = subject.job
-        own = [use for use in uses if (use.job or job) is job and (use.job or not job.name)]
+        own = [use for use in uses if use.job is job or not (use.job or job.name)]
         report.rows.append(kernel.row(subject, _pids_by_file(own) if subject.processes else {}))
         report.unchecked += kernel.unchecked(subject)
         report.found += kernel.findings(subject, is_asked_about=not report.is_of_node)
@@ -129,6 +128,6 @@ def _pids_by_file(uses: Sequence[Use]) -> dict[DeviceFile, list[int]]:
 
 def _of_daemon() -> Iterator[Finding]:
     try:
-        client.ask(protocol.Status(), _DAEMON_SECONDS)
+        client.ask(protocol.Status(), client.CHECK_SECONDS)
     except GpufenceError as error:
         yield note("no-daemon", str(error))

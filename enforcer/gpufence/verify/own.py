@@ -6,14 +6,13 @@ import os
 from .. import client, protocol
 from ..errors import DaemonDownError, NodeError
 from ..fence.rules import Rule
-from ..model import Cgroup, ProcessId
+from ..model import ProcessId, is_within
 from ..node import probe, processes
 from ..protocol import Reply
 from ..schedulers.slurm.steps import may_be_narrowed
 from . import Finding, files_of, no_guard, note, read_gpus, some
 from .report import Cell, Report, Row, explain
 
-_DAEMON_SECONDS = 10
 _FROM_OUTSIDE = "only root can probe from outside the job"
 
 
@@ -26,7 +25,7 @@ def verify_own(pid: int | None, name: str | None) -> Report:
         raise NodeError(f"only root can verify pid {pid}, which is another user's")
     report = Report()
     try:
-        grants = client.ask(protocol.OwnGrants(), _DAEMON_SECONDS)
+        grants = client.ask(protocol.OwnGrants(), client.CHECK_SECONDS)
     except DaemonDownError as error:
         if name or processes.cgroup_path(process) != processes.cgroup_path(me):
             raise
@@ -56,7 +55,7 @@ def verify_own(pid: int | None, name: str | None) -> Report:
 
 def _is_inside(process: ProcessId, lease: Reply) -> bool:
     path = processes.cgroup_path(process)
-    return any(Cgroup(0, each).contains(path) for each in lease["cgroups"])
+    return any(is_within(path, each) for each in lease["cgroups"])
 
 
 def _cells(grants: Reply | None, lease: Reply | None, can_probe: bool) -> list[Cell]:
