@@ -5,9 +5,8 @@ import json
 import pytest
 
 from support.node import PROBE, WRAPPER, opened, until
-from support.stand_in_startd import answer_as_startd, stand_in_startd
+from support.stand_in_startd import SLOT, answer_as_startd, stand_in_startd
 
-SLOT = {"Name": "slot1_1@node", "State": "Claimed", "JobId": "7.0", "AssignedGPUs": "CUDA0"}
 STARTER = f"""
     echo $$ >/run/starter-$1
     until [ -e /run/go-$1 ]; do sleep 0.02; done

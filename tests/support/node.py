@@ -153,6 +153,12 @@ class Node:
             _write, Path(path), content if isinstance(content, bytes) else content.encode(), mode
         )
 
+    def compile(self, source):
+        """A C program from among the tests. Returns its path on the node."""
+        program = f"/dev/shm/{Path(source).stem}"
+        self.output("cc", "-O2", "-Wall", "-Wextra", "-Werror", "-o", program, TESTS / source)
+        return program
+
     def read(self, path):
         return self.call(Path(path).read_text, errors="replace")
 

@@ -1,0 +1,46 @@
+"""Benchmarks. Each sets gpufence beside its alternative in one run, taking turns."""
+
+import math
+import statistics
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    what: str
+    measured: str
+    target: str
+    is_met: bool
+
+    def __str__(self):
+        verdict = "met" if self.is_met else "**missed**"
+        return f"| {self.what} | {self.measured} | {self.target} | {verdict} |"
+
+
+def in_turns(rounds, **contenders):
+    """Each one's figures. The order alternates, so that drift favours none."""
+    figures = {name: [] for name in contenders}
+    for number in range(rounds):
+        for name in reversed(contenders) if number % 2 else contenders:
+            figures[name].append(contenders[name]())
+    return figures
+
+
+def ratio(ours, theirs):
+    """The median over the rounds."""
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
+def percentile(figures, share):
+    return sorted(figures)[math.ceil(share * len(figures)) - 1]
+
+
+def scaled(count, scale, least=1):
+    return max(round(count * scale), least)
+
+
+def times(factor):
+    return f"{factor:.2f}\N{MULTIPLICATION SIGN}"
+
+
+def ms(seconds):
+    return f"{seconds * 1000:.{1 if seconds < 0.1 else 0}f} ms"
