@@ -16,6 +16,8 @@ ffi.cdef("""
     int set_parent_death_signal(int);
     int effective_access(const char *, int);
     int64_t cached_character_device(int, const char *);
+    #define BATCH ...
+    int next_character_devices(int, int64_t *, int *, int *);
     int compare_descriptor_tables(int, int);
     int open_cgroup(int, uint64_t);
     int open_process(int);
@@ -24,9 +26,11 @@ ffi.cdef("""
 ffi.set_source(
     "gpufence.node._linux",
     """
+    #include <dirent.h>
     #include <fcntl.h>
     #include <linux/kcmp.h>
     #include <sched.h>
+    #include <stdlib.h>
     #include <string.h>
     #include <sys/fsuid.h>
     #include <sys/inotify.h>
@@ -57,6 +61,32 @@ ffi.set_source(
         if (!S_ISCHR(file.stx_mode))
             return 0;
         return (int64_t)file.stx_rdev_major << 32 | file.stx_rdev_minor;
+    }
+
+    /*
+     * Goes on through /proc/PID/fd. It writes descriptor and device, in pairs, for those that are
+     * character devices. Returns 0 at the end. The shortest entry has 24 bytes.
+     */
+    #define BATCH 256
+    static int next_character_devices(int directory, int64_t *pairs, int *count, int *seen)
+    {
+        _Alignas(struct dirent64) char entries[24 * BATCH];
+        int size = (int)syscall(__NR_getdents64, directory, entries, sizeof(entries));
+
+        *count = *seen = 0;
+        for (int at = 0; at < size;) {
+            const struct dirent64 *entry = (const void *)(entries + at);
+            int is_descriptor = entry->d_name[0] != '.';
+            int64_t device = is_descriptor ? cached_character_device(directory, entry->d_name) : 0;
+
+            *seen += is_descriptor;
+            if (device > 0) { /* less: closed since, or on a broken mount */
+                pairs[(*count)++] = atoi(entry->d_name);
+                pairs[(*count)++] = device;
+            }
+            at += entry->d_reclen;
+        }
+        return size;
     }
 
     static int compare_descriptor_tables(int one, int other)

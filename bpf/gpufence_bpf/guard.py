@@ -76,14 +76,16 @@ class Guard:
 
     def pin(self) -> None:
         """Pin whatever is not pinned. The link goes last: it is what a reader looks for."""
-        self._pins.mkdir(mode=0o700, exist_ok=True)
-        with contextlib.suppress(FileExistsError):
+        if not self._pins.is_dir():
+            self._pins.mkdir(mode=0o700)
+        pinned = os.listdir(self._pins)
+        if _FORMAT_PIN not in pinned:
             (self._pins / _FORMAT_PIN).symlink_to(str(FORMAT))
         objects = [(table.fd, table.pin_path) for table in self._maps.values()]
         if self._link is not None:
             objects.append((self._link, self._pins / LINK_PIN))
         for fd, path in objects:
-            if not path.exists():
+            if path.name not in pinned:
                 syscalls.pin(fd, path)
 
     def detach(self) -> None:

@@ -4,6 +4,7 @@ A key's presence is the whole fact. The kernel reuses a hash element as soon as 
 so a value read under churn can belong to another key.
 """
 
+import errno
 import os
 import struct
 from collections.abc import Iterable
@@ -66,8 +67,14 @@ class Map:
         return None if raw is None else _VALUE.unpack(raw)[0]
 
     def add(self, keys: Iterable[Key]) -> None:
-        for key in keys:
-            syscalls.map_update(self.fd, self.spec.key.pack(*key), _VALUE.pack(1))
+        try:
+            for key in keys:
+                syscalls.map_update(self.fd, self.spec.key.pack(*key), _VALUE.pack(1))
+        except BpfError as error:
+            if error.errno != errno.E2BIG:
+                raise
+            problem = f"the guard's map {self.spec.name} is full, with {len(self.keys())} entries"
+            raise BpfError(problem, error.errno) from error
 
     def discard(self, keys: Iterable[Key]) -> None:
         for key in keys:

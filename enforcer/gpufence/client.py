@@ -2,6 +2,8 @@
 
 import socket
 
+from gpufence_hooks import link
+
 from . import paths, protocol, store
 from .errors import DaemonDownError
 
@@ -12,10 +14,8 @@ def ask(request: protocol.Request, timeout: float | None = None) -> protocol.Rep
     """The timeout is for silence. A daemon that is at work sends heartbeats."""
     message = protocol.encode_request(request)
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(timeout)
         try:
-            connection.connect(str(paths.SOCKET))
-            connection.sendall(message)
+            link.send(connection, message, timeout)
             with connection.makefile("rb") as stream:
                 line = stream.readline(protocol.MAX_REPLY_BYTES)
         except OSError as error:

@@ -50,6 +50,8 @@ class DaemonDownError(GpufenceError):
 
 def printable(text: str) -> str:
     """Jobs choose some of the text that we print. Keep it on one line, and inert."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

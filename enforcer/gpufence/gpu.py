@@ -1,5 +1,6 @@
 """A GPU, or the part of one that a job can lease: a MIG instance, or an AMD partition."""
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ _LOST = "it has left the node"
 Device = tuple[int, int]  # major and minor
 
 
+@functools.lru_cache(maxsize=1024)
 def pci_address(text: str) -> tuple[int, ...] | None:
     """Domain, bus, device and function. Tools disagree on width and case, so compare these."""
     match = _PCI_ADDRESS.fullmatch(text)
@@ -81,22 +83,22 @@ class Gpu:
     def short_id(self) -> str:
         return self.uuid[: None if self.amd else len("GPU-12345678")] if self.uuid else self.key
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         """Its place on the node, which needs no UUID."""
         if self.mig:
             return f"{self.address}/{self.mig.gi}/{self.mig.ci}"
         return f"{self.address}/{self.amd.partition}" if self.amd and self.amd[0] else self.address
 
-    @property
-    def files(self) -> list[DeviceFile]:
+    @functools.cached_property
+    def files(self) -> tuple[DeviceFile, ...]:
         """What a lease on it opens."""
         if self.minor is None:
-            return []
+            return ()
         own = [] if self.amd else [DeviceFile(f"/dev/nvidia{self.minor}", self.major, self.minor)]
-        return [*own, *self.drm, *(self.capabilities or ())]
+        return (*own, *self.drm, *(self.capabilities or ()))
 
-    @property
+    @functools.cached_property
     def device(self) -> str | None:
         """The file that tells it from all others."""
         if self.mig and self.capabilities:
@@ -107,17 +109,17 @@ class Gpu:
     def numbers(self) -> Device | None:
         return next((each.device for each in self.files if each.path == self.device), None)
 
-    @property
-    def devices(self) -> set[Device]:
-        return {each.device for each in self.files}
+    @functools.cached_property
+    def devices(self) -> frozenset[Device]:
+        return frozenset(each.device for each in self.files)
 
-    @property
-    def marks(self) -> set[Device]:
+    @functools.cached_property
+    def marks(self) -> frozenset[Device]:
         """Whoever has one of these open holds it. Instances all open their parent."""
         if self.mig:
-            return {each.device for each in self.capabilities or ()}
+            return frozenset(each.device for each in self.capabilities or ())
         others = self.capabilities or ()
-        return {each.device for each in self.files if not each.is_display and each not in others}
+        return frozenset(f.device for f in self.files if not f.is_display and f not in others)
 
     def is_same(self, other: "Gpu") -> bool:
         if not (self.mig and other.mig):

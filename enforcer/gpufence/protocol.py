@@ -6,7 +6,7 @@ While a reply takes time, spaces go before it, which tell a slow daemon from a h
 import json
 import re
 from dataclasses import MISSING, asdict, dataclass, fields
-from typing import Any, get_type_hints
+from typing import Any
 
 from .config import MAX_SECONDS
 from .errors import ProtocolError, RefusedError
@@ -222,7 +222,7 @@ def decode_request(line: bytes) -> Request:
     if not isinstance(operation, str) or operation not in _OPERATIONS:
         raise ProtocolError(f"malformed request: unknown op {operation!r}")
     kind = _OPERATIONS[operation]
-    types = get_type_hints(kind)
+    types: dict[str, Any] = {field.name: field.type for field in fields(kind)}
     for name, value in message.items():
         if name not in types:
             raise ProtocolError(f"malformed request: {operation} takes no field {name!r}")

@@ -1,5 +1,6 @@
 """The files that carry state over a restart of the daemon, and over a reboot."""
 
+import errno
 import hashlib
 import json
 import os
@@ -8,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from . import paths
+from . import files, paths
 from .errors import GpufenceError
 from .ledger import Ledger
 from .model import Cgroup, Gpu, Holder, Lease, ProcessId, Quarantine, State
@@ -32,7 +33,15 @@ def make_run_directory() -> None:
 def write_mode(mode: str) -> None:
     if mode != "enforce":
         paths.UNFENCED.touch()
-    replace_file(paths.MODE, f"{mode}\n", 0o644)
+    try:
+        files.replace(paths.MODE, f"{mode}\n", 0o644)
+    except OSError as error:
+        if error.errno != errno.ENOSPC or not paths.MODE.exists():
+            raise
+        # The off switch must work on a full disk. In between, readers take it for "enforce".
+        with paths.MODE.open("r+") as file:
+            file.write(f"{mode}\n")
+            file.truncate()
 
 
 def is_disarmed() -> bool:
@@ -44,7 +53,7 @@ def is_audit() -> bool:
 
 
 def write_failure(reason: str) -> None:
-    replace_file(paths.FAILURE, f"{reason}\n", 0o644)
+    files.replace(paths.FAILURE, f"{reason}\n", 0o644)
 
 
 def read_failure() -> str | None:
@@ -52,16 +61,18 @@ def read_failure() -> str | None:
 
 
 def save_ledger(ledger: Ledger) -> None:
-    content = {
-        "pid_namespace": _pid_namespace(),
-        "leases": [asdict(lease) for lease in ledger],
-        "quarantines": [asdict(each) for each in ledger.quarantines if not each.by_admin],
-    }
-    document = {"format": LEDGER_FORMAT, "sha256": _digest(content), **content}
-    replace_file(paths.LEDGER, json.dumps(document) + "\n", 0o600)
+    content = _as_json(
+        {
+            "pid_namespace": _pid_namespace(),
+            "leases": list(ledger),
+            "quarantines": [each for each in ledger.quarantines if not each.by_admin],
+        }
+    )
+    head = _as_json({"format": LEDGER_FORMAT, "sha256": _digest(content)})
+    files.replace(paths.LEDGER, f"{head[:-1]}, {content[1:]}\n", 0o600)
     unfinished = (lease for lease in ledger if lease.killed is None)
     ids = "".join(f"{cgroup.id}\n" for lease in unfinished for cgroup in lease.cgroups)
-    replace_file(paths.LEASED_CGROUPS, ids, 0o644)
+    files.replace(paths.LEASED_CGROUPS, ids, 0o644)
 
 
 def load_ledger(to_act_on: bool = False) -> Ledger | None:
@@ -70,7 +81,7 @@ def load_ledger(to_act_on: bool = False) -> Ledger | None:
         document = json.loads(paths.LEDGER.read_bytes())
         _check_format(paths.LEDGER, document.pop("format"), LEDGER_FORMAT)
         # One wrong digit in an owner's pid would pass for the end of its job.
-        if document.pop("sha256") != _digest(document):
+        if document.pop("sha256") != _digest(_as_json(document)):
             raise ValueError("its checksum is wrong")
         ledger = Ledger(
             (_lease(**record) for record in document["leases"]),
@@ -98,7 +109,7 @@ def save_admin_quarantines(quarantines: Iterable[Quarantine]) -> None:
     records = [{"gpu": asdict(each.gpu), "reason": each.reason} for each in quarantines]
     text = json.dumps({"format": QUARANTINES_FORMAT, "quarantines": records}, indent=2)
     paths.STATE.mkdir(mode=0o700, parents=True, exist_ok=True)
-    replace_file(paths.QUARANTINES, f"{text}\n", 0o600, durable=True)
+    files.replace(paths.QUARANTINES, f"{text}\n", 0o600, durable=True)
 
 
 def load_admin_quarantines() -> list[Quarantine]:
@@ -126,8 +137,16 @@ def _check_format(path: Path, found: int, known: int) -> None:
         )
 
 
-def _digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+def _fields(value: Any) -> dict[str, Any]:
+    """Unlike asdict, it copies nothing."""
+    return {name: getattr(value, name) for name in value.__dataclass_fields__}
+
+
+_as_json = json.JSONEncoder(default=_fields).encode
+
+
+def _digest(content: str) -> str:
+    return hashlib.sha256(content.encode()).hexdigest()
 
 
 def _pid_namespace() -> int:
@@ -154,30 +173,6 @@ def _quarantine(gpu: dict[str, Any], holders: list[dict[str, Any]], **rest: Any)
 
 def _read_line(path: Path) -> str | None:
     try:
-        return path.read_text(errors="replace").strip()
+        return files.read_text(path).strip()
     except FileNotFoundError:
         return None
-
-
-def replace_file(path: Path, text: str, mode: int, durable: bool = False) -> None:
-    """In one step. Only a durable file is sure to outlive a power cut: /run is memory."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.touch(mode)
-        draft.chmod(mode)
-        draft.write_text(text, encoding="utf-8")
-        if durable:
-            _sync(draft)
-        draft.replace(path)
-        if durable:
-            _sync(path.parent)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

@@ -1,7 +1,10 @@
 """A hook's end of the daemon's socket, and the files that speak while the daemon cannot."""
 
+import contextlib
 import json
+import math
 import socket
+import struct
 import time
 from pathlib import Path
 from typing import Any
@@ -45,12 +48,21 @@ def ask(operation: str, patience: float, **fields: object) -> dict[str, Any]:
     return reply
 
 
+def send(connection: socket.socket, request: bytes, timeout: float | None) -> None:
+    """Connects a new socket, and leaves it with that timeout."""
+    # Under Python's own timeout, connect fails at once while the daemon's queue is full.
+    seconds = struct.pack("@ll", math.ceil(timeout or 0), 0)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, seconds)
+    connection.connect(str(RUN / "socket"))
+    connection.settimeout(timeout)
+    with contextlib.suppress(BrokenPipeError):  # it may have refused us unheard, and said why
+        connection.sendall(request)
+
+
 def _exchange(request: bytes, patience: float) -> bytes:
     with socket.socket(socket.AF_UNIX) as connection:
         # A second at a time, so that disarm frees the jobs that a hung daemon holds up.
-        connection.settimeout(1)
-        connection.connect(str(RUN / "socket"))
-        connection.sendall(request)
+        send(connection, request, 1)
         reply, silent = b"", 0
         while not reply.endswith(b"\n"):
             try:

@@ -68,8 +68,10 @@ int link_request(struct link *link, const char *operation)
 	if (link->fd < 0 ||
 	    setsockopt(link->fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof(timeout)) < 0 ||
 	    setsockopt(link->fd, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof(timeout)) < 0 ||
-	    connect(link->fd, (const struct sockaddr *)&address, sizeof(address)) < 0 ||
-	    send(link->fd, request, strlen(request), MSG_NOSIGNAL) < 0)
+	    connect(link->fd, (const struct sockaddr *)&address, sizeof(address)) < 0)
+		return errno;
+	/* It may have refused us unheard, and said why. */
+	if (send(link->fd, request, strlen(request), MSG_NOSIGNAL) < 0 && errno != EPIPE)
 		return errno;
 	return 0;
 }

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import time
 from typing import NamedTuple
 
 
@@ -23,6 +24,12 @@ def in_turns(rounds, **contenders):
         for name in reversed(contenders) if number % 2 else contenders:
             figures[name].append(contenders[name]())
     return figures
+
+
+def seconds_for(work, *arguments):
+    began = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - began
 
 
 def ratio(ours, theirs):

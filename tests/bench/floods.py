@@ -8,7 +8,7 @@ from support.floods import FLOODS, flooding
 from support.node import Node
 from support.stand_in_startd import JOB_START, one_slot_startd
 
-from . import Row, ms, percentile, scaled
+from . import Row, ms, percentile, scaled, seconds_for
 
 MOST_DELAY_SECONDS = 0.1
 
@@ -37,11 +37,8 @@ def _spread(seconds):
 
 def _start_jobs(count):
     """Spread over several turns of the daemon's timer."""
+    return [time.sleep(0.05) or seconds_for(_start_job) for _ in range(count)]
 
-    def timed():
-        time.sleep(0.05)
-        began = time.perf_counter()
-        assert subprocess.check_output(JOB_START, text=True) == "0\n"
-        return time.perf_counter() - began
 
-    return [timed() for _ in range(count)]
+def _start_job():
+    assert subprocess.check_output(JOB_START, text=True) == "0\n"

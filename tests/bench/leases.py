@@ -2,13 +2,12 @@
 
 import os
 import subprocess
-import time
 from statistics import median
 
 from gpufence import client, protocol
 from support.node import UIDS, Node
 
-from . import Row, in_turns, ms, ratio, scaled, times
+from . import Row, in_turns, ms, ratio, scaled, seconds_for, times
 
 TARGET = 3
 REPEATS = 20
@@ -25,27 +24,30 @@ def measure(scale):
             ours=lambda: node.call(_median_of, _grant_and_release, job),
             sudo=lambda: node.call(_as_condor, _median_of, _chown_there_and_back),
         )
+        grant = median(node.call(_grant_and_release, job) for _ in range(REPEATS))
     factor = ratio(seconds["sudo"], seconds["ours"])
     yield Row(
         "Grant and release through the socket",
-        f"{ms(median(seconds['ours']))}, {times(factor)} as fast as `sudo chown` there and back",
+        f"{ms(median(seconds['ours']))}, of which the grant {ms(grant)}; "
+        f"{times(factor)} as fast as `sudo chown` there and back",
         f"at least {times(TARGET)}",
         factor >= TARGET,
     )
 
 
 def _median_of(work, *arguments):
-    def timed():
-        began = time.perf_counter()
-        work(*arguments)
-        return time.perf_counter() - began
+    return median(seconds_for(work, *arguments) for _ in range(REPEATS))
 
-    return median(timed() for _ in range(REPEATS))
+
+def _grant(cgroup):
+    assert client.ask(protocol.Grant(name="a", gpus="0", cgroup=cgroup))["lease"]["enforced"]
 
 
 def _grant_and_release(cgroup):
-    assert client.ask(protocol.Grant(name="a", gpus="0", cgroup=cgroup))["lease"]["enforced"]
+    """Returns the seconds of the first."""
+    seconds = seconds_for(_grant, cgroup)
     assert not client.ask(protocol.Release("a"))["quarantined"]
+    return seconds
 
 
 def _chown_there_and_back():

@@ -2,17 +2,19 @@
 
 import asyncio
 import subprocess
-import time
 from statistics import median
 
 from gpufence.node import inventory
-from gpufence.node.scans import scan_once
+from gpufence.node.scans import ScannerChild
 from support.node import Node
 
-from . import Row, in_turns, ms, ratio, scaled, times
+from . import Row, in_turns, ms, ratio, scaled, seconds_for, times
 
 GPU = "/dev/nvidia0"
 DESCRIPTORS = 16
+
+# On the node. Like the daemon, it keeps its child from one scan to the next.
+_loop, _scanner = asyncio.new_event_loop(), ScannerChild()
 
 
 def measure(scale):
@@ -21,17 +23,17 @@ def measure(scale):
         node.call(_populate, count)
         holder = node.hold(GPU).pid
 
-        def timed(*work):
-            seconds, found = node.call(_timed, *work)
-            assert holder in found, work
-            return seconds
+        def timed(search, *arguments):
+            return node.call(seconds_for, search, holder, *arguments)
 
+        timed(_scan)
         seconds = in_turns(
             scaled(7, scale),
             ours=lambda: timed(_scan),
             fuser=lambda: timed(_tool, "fuser", GPU),
             lsof=lambda: timed(_tool, "lsof", "-t", GPU),
         )
+        node.call(_stop)
     fuser, lsof = (ratio(seconds[each], seconds["ours"]) for each in ("fuser", "lsof"))
     yield Row(
         f"Holder scan, {count:,} processes",
@@ -49,16 +51,14 @@ def _populate(count):
     subprocess.run(["bash", "-c", script], check=True, **nothing)
 
 
-def _timed(work, *arguments):
-    began = time.perf_counter()
-    found = work(*arguments)
-    return time.perf_counter() - began, found
+def _scan(holder):
+    holders = _loop.run_until_complete(_scanner.scan(inventory.read_gpus()))
+    assert holder in (each.process.pid for each in holders)
 
 
-def _scan():
-    """With the start of its child, which the daemon pays only once."""
-    return [holder.process.pid for holder in asyncio.run(scan_once(inventory.read_gpus()))]
+def _stop():
+    _loop.run_until_complete(_scanner.stop())
 
 
-def _tool(*command):
-    return list(map(int, subprocess.run(command, capture_output=True).stdout.split()))
+def _tool(holder, *command):
+    assert holder in map(int, subprocess.run(command, capture_output=True).stdout.split())

@@ -1,14 +1,13 @@
 """`gpufence verify` of a full node, from its start to its exit."""
 
 import subprocess
-import time
 from statistics import median
 
 from gpufence.sim import machines
 from support.node import GPUFENCE, PROBE
 from support.pool import POOL
 
-from . import Row, ms, scaled
+from . import Row, ms, scaled, seconds_for
 from .crowds import Batch, crowded_pool
 
 JOB = f"""#!/bin/sh
@@ -26,11 +25,9 @@ def measure(scale):
         report = pool.check("verify", code=0)
         assert len(report["holders"]) == jobs
         assert {job["checked_by"] for job in report["jobs"]} == {"probe"}
-        seconds = median(pool.call(_verify) for _ in range(scaled(9, scale)))
+        seconds = median(pool.call(seconds_for, _verify) for _ in range(scaled(9, scale)))
     yield Row(f"`verify`, 8 GPUs and {jobs} HTCondor jobs", ms(seconds), "under 1 s", seconds < 1)
 
 
 def _verify():
-    began = time.perf_counter()
     subprocess.run([GPUFENCE, "verify"], check=True, capture_output=True)
-    return time.perf_counter() - began

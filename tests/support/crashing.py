@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import gpufence.cli
-from gpufence import store
+from gpufence import files
 from gpufence.node import linux
 from gpufence.node.cgroups import Hierarchy
 from gpufence_bpf import syscalls
@@ -14,7 +14,7 @@ from gpufence_bpf import syscalls
 FUSE = Path("/run/crash-after")  # N, counted from when this file appears
 
 _CHANGES = {
-    store: ["replace_file"],
+    files: ["replace"],
     syscalls: ["map_update", "map_delete", "pin", "link_create", "link_update"],
     Hierarchy: ["create", "write", "remove"],
     linux: ["pidfd_send_signal"],

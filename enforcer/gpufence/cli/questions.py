@@ -205,7 +205,7 @@ def log(
 @json_option
 def metrics(output: Path | None, as_json: bool) -> None:
     """Print the node's state in Prometheus's text format."""
-    from .. import metrics, store
+    from .. import files, metrics
 
     if output and as_json:
         raise click.UsageError("give --output or --json, not both")
@@ -217,6 +217,6 @@ def metrics(output: Path | None, as_json: bool) -> None:
     if as_json:
         print_json(metrics.as_json(found))
     elif output:
-        store.replace_file(output, metrics.as_text(found), 0o644)
+        files.replace(output, metrics.as_text(found), 0o644)
     else:
         click.echo(metrics.as_text(found), nl=False)

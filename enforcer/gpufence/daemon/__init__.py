@@ -10,7 +10,7 @@ import signal
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from .. import paths, store
+from .. import files, paths, store
 from ..config import Config, asks_for_audit
 from ..config import load as load_config
 from ..errors import ConfigError, GpufenceError, NodeError, describe
@@ -39,6 +39,7 @@ from .slurm_jobs import SlurmJobs
 from .status import StatusReport
 from .systemd import ServiceManager
 from .teardown import Teardowns
+from .users import subordinates
 
 # Events drive the daemon. The timer is the net under them.
 TIMER_SECONDS = 5
@@ -53,6 +54,8 @@ def run(config_file: Path) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     store.make_run_directory()
     _become_the_only_daemon()
+    for directory in (paths.RUN, paths.STATE):
+        files.remove_drafts(directory)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     paths.SOCKET.unlink(missing_ok=True)
@@ -77,12 +80,13 @@ def _become_the_only_daemon() -> None:
     except BlockingIOError:
         other = os.read(lock, 32).decode().strip()
         raise NodeError(f"another daemon is already running (pid {other})") from None
-    os.ftruncate(lock, 0)
-    os.write(lock, f"{os.getpid()}\n".encode())
+    # Over the last one, which needs no room on a full disk.
+    os.ftruncate(lock, os.write(lock, f"{os.getpid()}\n".encode()))
 
 
 async def _serve(config: Config, config_file: Path) -> None:
     manager = ServiceManager()
+    subordinates.refresh()
     hierarchy = Hierarchy.find()
     fence = Fence(hierarchy)
     hardware.configure(config.amd_gpus)
@@ -115,6 +119,7 @@ async def _serve(config: Config, config_file: Path) -> None:
     service = Service(hierarchy, keeper, handovers, teardowns, inspector, *answerers)
 
     async def tick() -> None:
+        subordinates.refresh()
         await settings.resolve_users()
         keeper.reconcile()
 

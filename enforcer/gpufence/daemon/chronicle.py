@@ -11,7 +11,7 @@ from ..errors import describe
 from ..model import Gpu, Lease, ProcessId, Quarantine
 from ..node import processes
 from ..trail import Record, writer
-from .ration import Ration
+from .ration import RecordRation
 
 _MOST_NAMED = 8
 _SHARES = {paths.AUDIT_LOG: 3 / 4, paths.DENIAL_LOG: 1 / 4}  # of log_megabytes
@@ -25,7 +25,7 @@ class Chronicle:
         self.leases: Iterable[Lease] = ()
         self.failure: str | None = None  # of the last write
         self.totals: dict[str, float] = {}
-        self._refusals = Ration()
+        self._refusals = RecordRation()
         self._unsaid_refusals: Counter[int | None] = Counter()
 
     def record(self, event: str, message: str, level: int = logging.INFO, **fields: object) -> None:

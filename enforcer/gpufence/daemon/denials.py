@@ -6,10 +6,11 @@ import json
 import math
 import time
 from collections import Counter
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from .. import paths, store, trail
+from .. import files, paths, trail
 from ..fence import Denial, Fence
 from ..gpu import Device
 from ..model import Lease
@@ -18,11 +19,14 @@ from . import users
 from .chronicle import chronicle
 from .hardware import hardware
 from .keeper import Keeper
-from .ration import Ration
+from .ration import RecordRation
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 60, 3600
 _REST_SECONDS = 600
 _MOST_USERS_APART = 64
+_ITEMS_PER_TURN = 32
+
+T = TypeVar("T")
 
 
 class _Source(NamedTuple):
@@ -51,67 +55,57 @@ class DenialLog:
         self._keeper = keeper
         self._counted = self._saved = self._load()
         self._streaks: dict[_Source, _Streak] = {}
+        self._rests: dict[_Source, _Streak] = {}  # what is beyond a ration
         self._leases: dict[int, Lease] = {}  # since the last look: a job can be over by now
-        self._ration = Ration()
-        self._subordinates: list[tuple[range, str]] = []
+        self._ration = RecordRation()
         self._one_at_a_time = asyncio.Lock()
         self._note_leases()
         keeper.after_each_commit(self._note_leases)
 
     async def report(self, everything: bool = False) -> None:
         async with self._one_at_a_time:
-            self._take_counts()
-            if any(streak.unsaid for streak in self._streaks.values()):
-                self._subordinates = users.subordinate_ranges()
-            due = self._take_due(everything)
+            users.subordinates.refresh()
+            await self._take_counts()
+            due = await self._take_due(everything)
             uids = list({source.uid for source, _, _ in due if source.uid is not None})
-            names = dict(zip(uids, await asyncio.gather(*map(self._name, uids)), strict=True))
+            names = dict(zip(uids, await asyncio.gather(*map(_name, uids)), strict=True))
             for source, streak, counts in due:
                 _record(source, streak, counts, None if source.uid is None else names[source.uid])
             self._save()
 
-    async def _name(self, uid: int) -> str:
-        owners = (owner for span, owner in self._subordinates if uid in span)
-        return next(owners, None) or await users.user_name(uid)
-
-    def _as_one(self, source: _Source) -> _Source:
-        """All of a user's subordinate uids share one ration."""
-        firsts = (span[0] for span, _ in self._subordinates if source.uid in span)
-        return source._replace(cgroup_id=None, uid=next(firsts, source.uid))
-
     def _note_leases(self) -> None:
         self._leases |= {c.id: lease for lease in self._keeper.ledger for c in lease.cgroups}
 
-    def _take_counts(self) -> None:
-        current = self._fence.denials()
-        for denial, count in current.items():
+    async def _take_counts(self) -> None:
+        leases, self._leases = self._leases, {}
+        self._note_leases()
+        current = {denial: count async for denial, count in _in_turns(self._fence.denials())}
+        homes: dict[int, str | None] = {}
+        async for denial, count in _in_turns(current.items()):
+            if denial.cgroup_id not in homes:
+                homes[denial.cgroup_id] = self._hierarchy.path_of(denial.cgroup_id)
             before = self._counted.get(denial, 0)
             # Less than before: the map was full, and dropped the entry in between.
-            if more := count - before if count >= before else count:
-                lease = self._leases.get(denial.cgroup_id)
-                enforced = lease.enforced if lease else self._keeper.config.mode == "enforce"
-                source = _Source(denial.cgroup_id, denial.uid, lease is not None, enforced)
-                if source not in self._streaks:
-                    self._streaks[source] = _Streak(
-                        self._hierarchy.path_of(denial.cgroup_id), lease
-                    )
-                self._streaks[source].unsaid[denial.major, denial.minor] += more
-                chronicle.count("denials_in_jobs" if lease else "denials_outside_jobs", more)
+            more = count - before if count >= before else count
+            lease = self._leases.get(denial.cgroup_id) or leases.get(denial.cgroup_id)
+            self._add(denial, more, homes[denial.cgroup_id], lease)
+            self._counted[denial] = count
         # Nobody can add to these any more, and the map is read whole at each look.
-        gone = {
-            each for each in {d.cgroup_id for d in current} if not self._hierarchy.path_of(each)
-        }
-        self._fence.forget(each for each in current if each.cgroup_id in gone)
-        self._counted = {each: n for each, n in current.items() if each.cgroup_id not in gone}
-        self._leases = {}
-        self._note_leases()
+        self._fence.forget(each for each in current if not homes[each.cgroup_id])
+        self._counted = {each: n for each, n in current.items() if homes[each.cgroup_id]}
 
-    def _take_due(self, everything: bool) -> list[tuple[_Source, _Streak, Counter[Device]]]:
+    def _add(self, denial: Denial, more: int, path: str | None, lease: Lease | None) -> None:
+        if more:
+            enforced = lease.enforced if lease else self._keeper.config.mode == "enforce"
+            source = _Source(denial.cgroup_id, denial.uid, lease is not None, enforced)
+            streak = self._streaks.setdefault(source, _Streak(path, lease))
+            streak.unsaid[denial.major, denial.minor] += more
+            chronicle.count("denials_in_jobs" if lease else "denials_outside_jobs", more)
+
+    async def _take_due(self, everything: bool) -> list[tuple[_Source, _Streak, Counter[Device]]]:
         now, due = time.monotonic(), []
         in_map = {(each.cgroup_id, each.uid) for each in self._counted}
-        for source, streak in list(self._streaks.items()):
-            if source.cgroup_id is None:
-                continue
+        async for source, streak in _in_turns(list(self._streaks.items())):
             is_over = source[:2] not in in_map or source.in_job != (source[0] in self._leases)
             counts = Counter({d: n for d, n in streak.unsaid.items() if d not in streak.said})
             if everything or is_over or now >= streak.due:
@@ -125,33 +119,32 @@ class DenialLog:
             # CUDA and NVML try every GPU, so a job's repeats wait for its end.
             streak.due = math.inf if source.in_job else now + streak.pause
             streak.pause = min(4 * streak.pause, _LONGEST_PAUSE_SECONDS)
-            if self._ration.allows(self._as_one(source)):
+            if self._ration.allows(_as_one(source)):
                 due.append((source, streak, counts))
             else:
-                self._rest_of(source, now).unsaid += counts
-        for source, streak in list(self._streaks.items()):
-            if source.cgroup_id is None and (everything or now >= streak.due):
-                due.append((source, self._streaks.pop(source), streak.unsaid))
+                self._rest_of(source, now).unsaid.update(counts)
+        for source, streak in list(self._rests.items()):
+            if everything or now >= streak.due:
+                due.append((source, self._rests.pop(source), streak.unsaid))
         return due
 
     def _rest_of(self, source: _Source, now: float) -> _Streak:
-        rest = self._as_one(source)
-        is_full = sum(each.cgroup_id is None for each in self._streaks) >= _MOST_USERS_APART
-        if rest not in self._streaks and is_full:
+        rest = _as_one(source)
+        if rest not in self._rests and len(self._rests) >= _MOST_USERS_APART:
             rest = rest._replace(uid=None)
-        return self._streaks.setdefault(rest, _Streak(due=now + _REST_SECONDS))
+        return self._rests.setdefault(rest, _Streak(due=now + _REST_SECONDS))
 
     def _save(self) -> None:
         """What is on record, so that the next daemon reports the rest."""
         said = Counter(self._counted)
         for source, streak in self._streaks.items():
-            if source.cgroup_id is not None and source.uid is not None:
-                for device, count in streak.unsaid.items():
-                    said[Denial(source.cgroup_id, *device, source.uid)] -= count
+            assert source.cgroup_id is not None and source.uid is not None
+            for device, count in streak.unsaid.items():
+                said[Denial(source.cgroup_id, *device, source.uid)] -= count
         if (counts := dict(+said)) != self._saved:
             note = {"maps": sorted(self._fence.map_ids), "counts": list(counts.items())}
             with contextlib.suppress(OSError):
-                store.replace_file(paths.DENIALS, json.dumps(note) + "\n", 0o600)
+                files.replace(paths.DENIALS, json.dumps(note) + "\n", 0o600)
                 self._saved = counts
 
     def _load(self) -> dict[Denial, int]:
@@ -160,6 +153,23 @@ class DenialLog:
             if set(note["maps"]) == self._fence.map_ids:
                 return {Denial(*key): int(count) for key, count in note["counts"]}
         return {}
+
+
+async def _in_turns(items: Iterable[T]) -> AsyncIterator[T]:
+    """A user can fill the kernel's map, and no job may wait while we work through it."""
+    for number, item in enumerate(items, 1):
+        yield item
+        if number % _ITEMS_PER_TURN == 0:
+            await asyncio.sleep(0)
+
+
+async def _name(uid: int) -> str:
+    return users.subordinates.owner_of(uid) or await users.user_name(uid)
+
+
+def _as_one(source: _Source) -> _Source:
+    """All of a user's subordinate uids share one ration."""
+    return source._replace(cgroup_id=None, uid=users.subordinates.first_of(source.uid or 0))
 
 
 def _record(source: _Source, streak: _Streak, counts: Counter[Device], user: str | None) -> None:

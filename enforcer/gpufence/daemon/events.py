@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import struct
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
@@ -15,6 +16,8 @@ from ..model import ProcessId
 from ..node import linux, processes
 
 T = TypeVar("T")
+
+_INOTIFY_EVENT = struct.Struct("=iIII")  # a name follows, padded to a multiple of this
 
 log = logging.getLogger(__name__)
 _background: set["asyncio.Task[None]"] = set()
@@ -99,8 +102,10 @@ class DirectoryWatch:
 
     def _drain(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            os.read(self._fd, 1 << 16)
-        self._on_change()
+            events = os.read(self._fd, 1 << 16)
+            # The kernel also reports each watch that we remove. Those events have no name.
+            if any(each[1] != linux.IN_IGNORED for each in _INOTIFY_EVENT.iter_unpack(events)):
+                self._on_change()
 
 
 class SlowCall(Generic[T]):
@@ -109,6 +114,10 @@ class SlowCall(Generic[T]):
     def __init__(self, function: Callable[[], T]) -> None:
         self._function = function
         self._pending: Future[T] | None = None
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._pending is not None and not self._pending.done()
 
     async def result(self, timeout: float) -> T:
         """Raises asyncio.TimeoutError."""
@@ -120,7 +129,7 @@ class SlowCall(Generic[T]):
 
     async def settled(self, timeout: float) -> None:
         """Waits out a call under way, so that the next result is from a new one."""
-        if self._pending and not self._pending.done():
+        if self.is_under_way:
             with contextlib.suppress(Exception):
                 await self.result(timeout)
 

@@ -89,12 +89,14 @@ class Handovers:
         negotiate: Callable[[], Awaitable[None]] | None = None,
     ) -> Lease:
         """It stops waiting when a caller exits, or if `negotiate`, which runs meanwhile, raises."""
-        self._keeper.catch_up()
+        if self._ledger.is_blocked_by_a_lease(waiter):
+            self._keeper.catch_up()
         self._ledger.enqueue(waiter)
         outcome = asyncio.get_running_loop().create_future()
         self._requests[waiter] = _Request(outcome, callers, self.now())
         escorts: list[asyncio.Future[None]] = []
         try:
+            await asyncio.sleep(0)  # requests that come together are committed together
             self.advance()
             if not outcome.done():
                 escorts.append(asyncio.ensure_future(first_exit_of(callers)))

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -10,6 +10,7 @@ from ..errors import NeedsNvmlError, NodeError, NvmlFailedError, UnusableGpuErro
 from ..gpu import Gpu, pci_address
 from ..node import inventory
 from ..node.nvml import Card, Survey, Surveyor
+from ..sharing import SharedCall
 from . import uevents
 from .events import SlowCall, in_background
 
@@ -27,11 +28,10 @@ class Hardware:
         self.survey = Survey()
         self._amd_gpus: inventory.AmdChoice = "headless"
         self._listeners: list[Callable[[], None]] = []
-        self._fingerprint = inventory.Fingerprint([], [], None)
-        self._read = SlowCall(lambda: inventory.read_gpus(self._amd_gpus, self.survey))
+        self._fingerprint = inventory.Fingerprint([], [], [], None)
+        self._read = SlowCall(self._read_gpus)
         self._surveyor = Surveyor()
-        self._next_survey: asyncio.Task[None] | None = None
-        self._one_at_a_time = asyncio.Lock()
+        self._surveys = SharedCall(self._take_survey)
         self._resurveys_at = 0.0
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self._latest = Survey()  # without what `survey` keeps from earlier ones
@@ -63,7 +63,8 @@ class Hardware:
 
     async def gpus(self) -> list[Gpu]:
         """Read afresh. It never waits for NVML."""
-        self._has_changed()
+        if not self._read.is_under_way:
+            self._has_changed()
         try:
             found = await self._read.result(_DRIVER_SECONDS)
         except asyncio.TimeoutError:
@@ -77,21 +78,19 @@ class Hardware:
         return found
 
     async def surveyed_gpus(self) -> list[Gpu]:
-        """From a survey that begins after this call. All who wait meanwhile share one."""
-        if self._next_survey is None:
-            self._next_survey = asyncio.create_task(self._survey_in_turn())
-        await asyncio.shield(self._next_survey)
+        """From a survey that begins after this call."""
+        await self._surveys.result()
         await self._read.settled(_DRIVER_SECONDS)  # one under way has the last survey
         found = await self.gpus()
         self._is_surveyed = True
         return found
 
     async def choose(
-        self, choice: Callable[[list[Gpu]], Awaitable[T]], chosen: Callable[[T], Iterable[Gpu]]
+        self, choice: Callable[[list[Gpu]], T], chosen: Callable[[T], Iterable[Gpu]]
     ) -> T:
         """Resolves names. After a reconfiguration, a MIG UUID can mean other instance ids."""
         try:
-            outcome = await choice(await self.gpus())
+            outcome = choice(await self.gpus())
             if not any(gpu.mig for gpu in chosen(outcome)):
                 return outcome
         except NeedsNvmlError:
@@ -99,10 +98,13 @@ class Hardware:
         gpus = await self.surveyed_gpus()
         latest = self._latest
         try:
-            return await choice([self._as_confirmed(gpu, latest) for gpu in gpus])
+            return choice([self._as_confirmed(gpu, latest) for gpu in gpus])
         except NeedsNvmlError as error:
             kind = NvmlFailedError if latest.failures else UnusableGpuError
             raise kind("; ".join((*latest.failures, str(error)))) from error
+
+    def _read_gpus(self) -> list[Gpu]:
+        return inventory.read_gpus(self._amd_gpus, self.survey, adapters=self._fingerprint.adapters)
 
     def _as_confirmed(self, gpu: Gpu, survey: Survey) -> Gpu:
         is_unconfirmed = gpu.mig and not survey.card(gpu.address, None, gpu.minor)
@@ -149,23 +151,21 @@ class Hardware:
     async def _survey_and_read(self) -> None:
         await self.surveyed_gpus()
 
-    async def _survey_in_turn(self) -> None:
-        async with self._one_at_a_time:
-            self._next_survey = None
-            began_with = self._fingerprint
-            self._resurveys_at = time.monotonic() + _RESURVEY_SECONDS
-            survey = await self._surveyor.survey()
-            self._has_changed()
-            cards = tuple(c for c in survey.cards if self._fingerprint.of(c) == began_with.of(c))
-            self._latest = replace(survey, cards=cards)
-            # One failure must not make every UUID unknown, and so take every instance offline.
-            earlier = (c for c in self.survey.cards if not self._latest.card(c.address, None, None))
-            self.survey = replace(survey, cards=(*cards, *earlier))
-            if survey.failures:
-                self._resurveys_at = time.monotonic() + self._retry_seconds
-                self._retry_seconds = min(2 * self._retry_seconds, _RESURVEY_SECONDS)
-            else:
-                self._retry_seconds = _FIRST_RETRY_SECONDS
+    async def _take_survey(self) -> None:
+        began_with = self._fingerprint
+        self._resurveys_at = time.monotonic() + _RESURVEY_SECONDS
+        survey = await self._surveyor.survey()
+        self._has_changed()
+        cards = tuple(c for c in survey.cards if self._fingerprint.of(c) == began_with.of(c))
+        self._latest = replace(survey, cards=cards)
+        # One failure must not make every UUID unknown, and so take every instance offline.
+        earlier = (c for c in self.survey.cards if not self._latest.card(c.address, None, None))
+        self.survey = replace(survey, cards=(*cards, *earlier))
+        if survey.failures:
+            self._resurveys_at = time.monotonic() + self._retry_seconds
+            self._retry_seconds = min(2 * self._retry_seconds, _RESURVEY_SECONDS)
+        else:
+            self._retry_seconds = _FIRST_RETRY_SECONDS
 
 
 def _needs_nvml(gpu: Gpu) -> bool:

@@ -66,15 +66,17 @@ class HtcondorJobs:
         assert job.owner
         about.update(slot=job.slot, cgroup=job.cgroup.path)
         check_leasable(self._hierarchy, job.cgroup)
-        self._keeper.catch_up()
+        if lease := self._ledger.owned_by(job.owner):
+            if job.cgroup in lease.cgroups and not self._keeper.failure:
+                return lease
+            self._keeper.catch_up()
         if lease := self._ledger.owned_by(job.owner):
             lease = self._ledger.add_cgroup(lease.name, job.cgroup)
             self._keeper.commit()
             return lease
         self._adoption.give_up_recovered(job)
-        assignment = await hardware.choose(
-            lambda gpus: self._scheduler.assignment(job, gpus), lambda found: found.gpus
-        )
+        among = await self._scheduler.assignment(job)
+        assignment = await hardware.choose(among, lambda found: found.gpus)
         wanted = Lease(
             name=assignment.job_id,
             origin=self._scheduler.name,

@@ -24,7 +24,7 @@ from .events import is_set_within
 from .handover import BlockedError
 from .hardware import hardware
 from .keeper import Keeper
-from .server import Peer
+from .peer import Peer
 
 _RETRY_SECONDS = 5
 _TELL_SECONDS = 20
@@ -83,7 +83,7 @@ class Liaison:
                 watcher.news.clear()
                 await self._update_offline_list(watcher)
                 if sent != (sent := self._ad(watcher)):
-                    peer.send(sent)
+                    await peer.send(sent)
                 if not watcher.news.is_set():
                     watcher.told.set()
                 await is_set_within(watcher.news, _RETRY_SECONDS)
@@ -184,8 +184,7 @@ class Liaison:
         watcher.acted_on = basis
 
     def _is_out_of_use(self, gpu: Gpu) -> bool:
-        leases = (*self._ledger, *(waiter.lease for waiter in self._ledger.waiters))
-        claims = {lease.identity for lease in leases if lease.holds(gpu)}
         own = {each for each in self._contested if each[0].overlaps(gpu)}
+        claims = {lease.identity for lease in self._ledger.claims() if own and lease.holds(gpu)}
         self._contested -= {each for each in own if each[1] not in claims}
         return bool(self._ledger.quarantines_of(gpu) or own & self._contested)

@@ -12,6 +12,7 @@ from ..model import Holder, ProcessId, Quarantine
 from ..node import processes
 from ..node.scans import ScannerChild
 from ..schedulers import Scheduler
+from ..sharing import SharedCall
 from . import users
 from .chronicle import chronicle
 from .events import first_exit_of, in_background, logging_errors
@@ -31,8 +32,7 @@ class Inspector:
         self._ledger = keeper.ledger
         self._schedulers = list(schedulers)
         self._scanner = ScannerChild()
-        self._one_at_a_time = asyncio.Lock()
-        self._next_scan: asyncio.Task[list[Holder]] | None = None
+        self._inspections = SharedCall(self._inspect)
         self._rests_until = 0.0
         self._exemptions: object = None  # as they were at the last scan
         self._reported = self._without_holders()
@@ -63,21 +63,17 @@ class Inspector:
             await self.inspect()
 
     async def inspect(self) -> list[Holder]:
-        """From a scan that begins after this call. All who wait meanwhile share one."""
-        if self._next_scan is None:
-            self._next_scan = asyncio.create_task(self._inspect_in_turn())
-        return await asyncio.shield(self._next_scan)
+        """From a scan that begins after this call."""
+        return await self._inspections.result()
 
-    async def _inspect_in_turn(self) -> list[Holder]:
-        async with self._one_at_a_time:
-            self._next_scan = None
-            before = self._ledger.quarantines
-            holders = await self._scan_and_judge() if self._keeper.enforcing else []
-            if not self._keeper.enforcing:
-                self._ledger.lift_automatic()
-            if self._ledger.quarantines != before:
-                self._keeper.reconcile()
-            return holders
+    async def _inspect(self) -> list[Holder]:
+        before = self._ledger.quarantines
+        holders = await self._scan_and_judge() if self._keeper.enforcing else []
+        if not self._keeper.enforcing:
+            self._ledger.lift_automatic()
+        if self._ledger.quarantines != before:
+            self._keeper.reconcile()
+        return holders
 
     async def _scan_and_judge(self) -> list[Holder]:
         leased = (gpu for lease in self._ledger for gpu in lease.gpus)

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable
-from pathlib import PurePosixPath
 
 from .. import store
 from ..config import Config
@@ -124,7 +124,7 @@ class Keeper:
 
     def _watch_cgroups(self) -> None:
         leased = (cgroup.path for lease in self.ledger.live() for cgroup in lease.cgroups)
-        parents = {str(PurePosixPath(path).parent) for path in leased}
+        parents = {os.path.dirname(path) for path in leased}
         parents.update(each for path in self.config.exempt_cgroups for each in lineage(path)[:-1])
         self._directories.watch_only(map(self._hierarchy.directory, parents))
 

@@ -1,36 +1,39 @@
-"""How many records a user can cause."""
+"""How often a user may cause something: a burst, and then at a steady rate."""
 
 import time
 from collections.abc import Hashable
 
-_BURST, _SECONDS_EACH = 20, 60
-_EVERYONES_SHARE = 10  # a user with subordinate uids counts as many users
-
-
-class _Bucket:
-    def __init__(self, scale: int) -> None:
-        self._step = _SECONDS_EACH / scale
-        self.full_at = 0.0
-
-    def has_room(self, now: float) -> bool:
-        return self.full_at + self._step <= now + _BURST * _SECONDS_EACH
-
-    def take(self, now: float) -> None:
-        self.full_at = max(self.full_at, now) + self._step
+_RECORD_BURST, _SECONDS_FOR_A_RECORD = 20, 60
+_EVERYONES_SHARE = 10
 
 
 class Ration:
+    def __init__(self, burst: int, seconds_each: float) -> None:
+        self._burst = burst
+        self._seconds_each = seconds_each
+        self._full_at: dict[Hashable, float] = {}
+
+    def has_room(self, who: Hashable) -> bool:
+        owed = self._full_at.get(who, 0) - time.monotonic()
+        return owed <= (self._burst - 1) * self._seconds_each
+
+    def take(self, who: Hashable) -> None:
+        now = time.monotonic()
+        self._full_at = {key: at for key, at in self._full_at.items() if at > now}
+        self._full_at[who] = self._full_at.get(who, now) + self._seconds_each
+
+
+class RecordRation:
+    """All users together have one too."""
+
     def __init__(self) -> None:
-        self._own: dict[Hashable, _Bucket] = {}
-        self._everyones = _Bucket(_EVERYONES_SHARE)
+        self._own = Ration(_RECORD_BURST, _SECONDS_FOR_A_RECORD)
+        self._everyones = Ration(
+            _RECORD_BURST * _EVERYONES_SHARE, _SECONDS_FOR_A_RECORD / _EVERYONES_SHARE
+        )
 
     def allows(self, who: Hashable) -> bool:
-        now = time.monotonic()
-        buckets = (self._own.get(who) or _Bucket(1), self._everyones)
-        if not all(each.has_room(now) for each in buckets):
-            return False
-        for each in buckets:
-            each.take(now)
-        self._own = {key: each for key, each in self._own.items() if each.full_at > now}
-        self._own[who] = buckets[0]
-        return True
+        if is_allowed := self._own.has_room(who) and self._everyones.has_room(None):
+            self._own.take(who)
+            self._everyones.take(None)
+        return is_allowed

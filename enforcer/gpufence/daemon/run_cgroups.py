@@ -5,7 +5,7 @@ import json
 import secrets
 from collections.abc import Iterator
 
-from .. import paths, store
+from .. import files, paths
 from ..errors import RefusedError
 from ..model import Cgroup, is_within
 from ..node.cgroups import Hierarchy
@@ -55,5 +55,5 @@ class RunCgroups:
         return not self._hierarchy.is_populated(cgroup) and self._hierarchy.remove(cgroup)
 
     def _save(self, cgroups: set[str]) -> None:
-        store.replace_file(paths.RUN_CGROUPS, json.dumps(sorted(cgroups)) + "\n", 0o600)
+        files.replace(paths.RUN_CGROUPS, json.dumps(sorted(cgroups)) + "\n", 0o600)
         self._paths = cgroups

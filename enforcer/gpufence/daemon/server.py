@@ -1,42 +1,35 @@
-"""The Unix socket. Everyone may connect; the kernel says who they are."""
+"""The Unix socket. Everyone may connect, and no user can keep another waiting."""
 
 import asyncio
 import contextlib
-import errno
 import logging
-import os
-import select
 import socket
-import struct
-from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .. import paths, protocol
-from ..errors import GpufenceError, ProtocolError, RefusedError, describe
-from ..model import ProcessId
-from ..node import processes
+from ..errors import GpufenceError, describe
+from .events import in_background
+from .peer import Peer
+from .ration import Ration
+from .users import subordinates
 
-IO_SECONDS = 5
-MAX_CONNECTIONS_PER_USER = 256
-_BACKLOG = 1024
-_SO_PEERPIDFD = 77  # Linux 6.5
-_CREDENTIALS = struct.Struct("=iII")
+# For each user but root. It is room for as many jobs to start at once.
+MAX_CONNECTIONS_PER_USER = 512
+CONNECTIONS_PER_SECOND = 50
+
+_BACKLOG = 128  # callers wait for a place, and a flood would only fill a longer queue
+_ACCEPTS_PER_TURN = 16
+_OUT_OF_FILES_SECONDS = 0.1
+_WAITS_FOR_OTHERS = (protocol.FenceHtcondorJob, protocol.WatchHtcondorAd)
+_TOO_MANY = protocol.encode_refusal(
+    None, f"busy: a user may have {MAX_CONNECTIONS_PER_USER} connections to the daemon"
+)
+_TOO_OFTEN = protocol.encode_refusal(
+    None, f"busy: a user may make {CONNECTIONS_PER_SECOND} connections to the daemon a second"
+)
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Peer:
-    uid: int
-    process: ProcessId | None  # None if it has exited, or lives outside our pid namespace
-    send: Callable[[bytes], None]  # ahead of the reply
-
-    def require_process(self) -> ProcessId:
-        if self.process is None:
-            raise RefusedError("the caller has exited, or is outside the daemon's pid namespace")
-        return self.process
-
 
 Handler = Callable[[protocol.Request, Peer], Awaitable[protocol.Reply]]
 
@@ -45,97 +38,98 @@ Handler = Callable[[protocol.Request, Peer], Awaitable[protocol.Reply]]
 async def listening(handler: Handler) -> AsyncIterator[None]:
     # Made under another name, so that whoever sees the socket can use it.
     draft = paths.SOCKET.with_name(".socket")
-    server = await asyncio.start_unix_server(
-        _Connections(handler).serve, draft, limit=protocol.MAX_REQUEST_BYTES, backlog=_BACKLOG
-    )
-    try:
-        draft.chmod(0o666)
-        draft.replace(paths.SOCKET)
-        yield
-    finally:
-        paths.SOCKET.unlink(missing_ok=True)
-        server.close()
-
-
-class _Connections:
-    def __init__(self, handler: Handler) -> None:
-        self._handler = handler
-        self._open: Counter[int] = Counter()
-
-    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        # Cancelled at shutdown: the client sees a hang-up, and the wrapper asks the next daemon.
-        ordinary_ends = (ConnectionError, asyncio.TimeoutError, asyncio.CancelledError)
-        with contextlib.suppress(*ordinary_ends), contextlib.closing(writer):
-            peer = _identify(writer)
-            self._open[peer.uid] += 1
+    draft.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as listener:
+        listener.bind(str(draft))
+        listener.listen(_BACKLOG)
+        with contextlib.closing(_Server(listener, handler)):
             try:
-                writer.write(await self._answer_with_heartbeat(reader, writer, peer))
-                await asyncio.wait_for(writer.drain(), IO_SECONDS)
+                draft.chmod(0o666)
+                draft.replace(paths.SOCKET)
+                yield
             finally:
-                self._open -= Counter([peer.uid])
+                paths.SOCKET.unlink(missing_ok=True)
 
-    async def _answer_with_heartbeat(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: Peer
-    ) -> bytes:
-        """A request is dropped once its caller has hung up or stopped reading."""
-        answer = asyncio.ensure_future(self._answer(reader, peer))
+
+@dataclass
+class _User:
+    connections: int = 0
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class _Server:
+    """Not asyncio's own, which makes a task and a transport before a caller can be turned away."""
+
+    def __init__(self, listener: socket.socket, handler: Handler) -> None:
+        self._listener = listener
+        self._handler = handler
+        self._users: dict[int, _User] = {}
+        self._ration = Ration(MAX_CONNECTIONS_PER_USER, 1 / CONNECTIONS_PER_SECOND)
+        self._loop = asyncio.get_running_loop()
+        self._resumption = self._loop.call_soon(self._loop.add_reader, listener, self._accept)
+
+    def close(self) -> None:
+        self._resumption.cancel()
+        self._loop.remove_reader(self._listener)
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTS_PER_TURN):
+            try:
+                self._admit(Peer(self._listener.accept()[0]))
+            except BlockingIOError:
+                return
+            except OSError as error:
+                log.error("cannot take a request: %s", describe(error))
+                self._loop.remove_reader(self._listener)
+                self._resumption = self._loop.call_later(
+                    _OUT_OF_FILES_SECONDS, self._loop.add_reader, self._listener, self._accept
+                )
+                return
+
+    def _admit(self, peer: Peer) -> None:
+        who = subordinates.first_of(peer.uid)
+        if refusal := who and self._over_limit(who):
+            with contextlib.suppress(OSError), contextlib.closing(peer):
+                peer.offer(refusal)
+            return
+        if who:
+            self._ration.take(who)
+        self._users.setdefault(who, _User()).connections += 1
+        in_background(self._serve(peer, who))
+
+    def _over_limit(self, who: int) -> bytes | None:
+        if who in self._users and self._users[who].connections >= MAX_CONNECTIONS_PER_USER:
+            return _TOO_MANY
+        return None if self._ration.has_room(who) else _TOO_OFTEN
+
+    async def _serve(self, peer: Peer, who: int) -> None:
+        """Cancelled at shutdown: the caller sees a hang-up, and a hook asks the next daemon."""
+        user = self._users[who]
         try:
-            while not (await asyncio.wait([answer], timeout=protocol.HEARTBEAT_SECONDS))[0]:
-                writer.write(protocol.HEARTBEAT)
-                await asyncio.wait_for(writer.drain(), IO_SECONDS)
-            return answer.result()
+            with contextlib.suppress(ConnectionError), contextlib.closing(peer):
+                with peer.heartbeat():
+                    answer = await self._answer(peer, user)
+                await peer.send(answer)
         finally:
-            answer.cancel()
+            user.connections -= 1
+            if not user.connections:
+                del self._users[who]
 
-    async def _answer(self, reader: asyncio.StreamReader, peer: Peer) -> bytes:
+    async def _answer(self, peer: Peer, user: _User) -> bytes:
         request = None
         try:
-            if peer.uid != 0 and self._open[peer.uid] > MAX_CONNECTIONS_PER_USER:
-                raise RefusedError(
-                    f"uid {peer.uid} has over {MAX_CONNECTIONS_PER_USER} connections"
-                )
-            request = protocol.decode_request(await _read_line(reader))
-            return protocol.encode_reply(request, await self._handler(request, peer))
+            line = await peer.read_line()
+            async with contextlib.AsyncExitStack() as turn:
+                # Each turn of the loop does the work of at most one request of each user.
+                if peer.uid != 0:
+                    await turn.enter_async_context(user.turn)
+                    await asyncio.sleep(0)
+                request = protocol.decode_request(line)
+                if isinstance(request, _WAITS_FOR_OTHERS):
+                    await turn.aclose()
+                return protocol.encode_reply(request, await self._handler(request, peer))
         except (GpufenceError, OSError) as error:
             return protocol.encode_refusal(request, describe(error))
         except Exception:
             log.exception("bug while handling %r", request)
             return protocol.encode_refusal(request, "internal error; see the daemon's log")
-
-
-async def _read_line(reader: asyncio.StreamReader) -> bytes:
-    try:
-        return await asyncio.wait_for(reader.readline(), IO_SECONDS)
-    except asyncio.TimeoutError:
-        raise ProtocolError(f"malformed request: no complete line in {IO_SECONDS} s") from None
-    except ValueError:
-        raise protocol.too_long() from None
-
-
-def _identify(writer: asyncio.StreamWriter) -> Peer:
-    connection = writer.get_extra_info("socket")
-    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    pid, uid, _ = _CREDENTIALS.unpack(raw)
-    process = processes.identify(pid)
-    is_caller = process and _made_the_connection(process, uid, connection)
-    return Peer(uid, process if is_caller else None, writer.write)
-
-
-def _made_the_connection(process: ProcessId, uid: int, connection: socket.socket) -> bool:
-    """The caller may have exited since it connected, and its pid gone to another process."""
-    try:
-        pidfd = connection.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
-    except OSError as error:
-        if error.errno != errno.ENOPROTOOPT:
-            return False
-        # The best that an older kernel allows: nobody can pass for another user's process.
-        try:
-            return processes.credentials(process).uids[1] == uid
-        except ProcessLookupError:
-            return False
-    try:
-        exits = select.poll()
-        exits.register(pidfd, select.POLLIN)
-        return not exits.poll(0)
-    finally:
-        os.close(pidfd)

@@ -20,8 +20,8 @@ from .htcondor_jobs import HtcondorJobs
 from .htcondor_liaison import Liaison
 from .inspector import Inspector
 from .keeper import Keeper
+from .peer import Peer
 from .run_cgroups import RunCgroups
-from .server import Peer
 from .settings import Settings
 from .slurm_jobs import SlurmJobs
 from .status import StatusReport, describe_lease
@@ -95,7 +95,7 @@ class Service:
                 warnings = [*self._status.warnings(), *found]
                 return {"file": str(self._settings.file), "changes": changes, "warnings": warnings}
             case protocol.FlushLog():
-                await self._denials.report(everything=True)
+                await asyncio.shield(self._denials.report(everything=True))
                 return {}
 
     async def _lease(self, request: protocol.Grant | protocol.Run, peer: Peer) -> Reply:
@@ -106,7 +106,7 @@ class Service:
             if isinstance(request, protocol.Grant):
                 cgroup = self._hierarchy.look_up(request.cgroup)
                 uid = self._hierarchy.owner(cgroup.path)
-                return await self._acquire(request, uid, gpus, cgroup, peer.process)
+                return await self._acquire(request, uid, gpus, cgroup, peer.process())
             caller, uid = peer.require_process(), request.uid
             # Below the caller's own cgroup, so that its limits and device rules still apply.
             with self._run_cgroups.new(processes.cgroup_path(caller), request.name) as cgroup:
@@ -215,16 +215,13 @@ class Service:
 
 
 async def _named(text: str) -> tuple[Gpu, ...]:
-    async def choice(gpus: list[Gpu]) -> tuple[Gpu, ...]:
-        return gpulist.resolve_list(text, gpus)
-
-    return await hardware.choose(choice, lambda chosen: chosen)
+    return await hardware.choose(lambda gpus: gpulist.resolve_list(text, gpus), lambda own: own)
 
 
 async def _one_named(text: str, absent: Sequence[Gpu] = ()) -> Gpu:
     """Whether or not it can be leased."""
 
-    async def choice(gpus: list[Gpu]) -> Gpu:
+    def choice(gpus: list[Gpu]) -> Gpu:
         gone = [gpu for gpu in absent if not any(map(gpu.is_same, gpus))]
         return gpulist.find(text, gpus if gpulist.matches(text, gpus) else gpus + gone)
 

@@ -70,9 +70,8 @@ class SlurmHealth:
         await asyncio.wait([in_background(self._try_again(node))], timeout=_SETUP_SECONDS)
         if not self._keeper.enforcing:
             return None
-        leases = (*self._ledger, *(waiter.lease for waiter in self._ledger.waiters))
         contests = self._contests[node]
-        for over in contests.keys() - {lease.identity for lease in leases}:
+        for over in contests.keys() - {lease.identity for lease in self._ledger.claims()}:
             del contests[over]
         failure = self._keeper.failure and f"no lease can be granted: {self._keeper.failure}"
         refusal = self._refusals[node].problem if node in self._refusals else None
@@ -86,7 +85,7 @@ class SlurmHealth:
             # A list that is too short fails by itself, so only a person gives one beyond it.
             known = range(len(setup.devices.files))
             positions = [each for each in (refusal.positions if refusal else ()) if each in known]
-            await self._slurm.gpus_at(node, positions, await hardware.gpus())
+            setup.gpus_at(positions, await hardware.gpus())
             problem = setup.flaw
         except (GpufenceError, OSError) as error:
             problem = describe(error)

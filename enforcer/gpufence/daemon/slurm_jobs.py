@@ -5,7 +5,6 @@ import contextlib
 import logging
 import weakref
 from dataclasses import replace
-from pathlib import PurePosixPath
 
 from .. import protocol, trail
 from ..errors import GpufenceError, JobEndedError, RefusedError, SchedulerError, describe
@@ -96,11 +95,12 @@ class SlurmJobs:
         setup = await self._slurm.setup(job.node)
         path = setup.job_cgroup(job.job_id, job.sluid)
         by_position = await hardware.choose(
-            lambda gpus: self._slurm.gpus_at(job.node, _positions(job), gpus), dict.values
+            lambda gpus: setup.gpus_at(_positions(job), gpus), dict.values
         )
         own = tuple(by_position.values())
 
-        self._keeper.catch_up()
+        if self._leases_of(job):
+            self._keeper.catch_up()
         lease = await self._lease_of_this_run(job, path, own, hook)
         if not lease and own:
             wanted = Lease(
@@ -145,8 +145,7 @@ class SlurmJobs:
         """One that was rebuilt from the kernel's maps is known only by its cgroup."""
         found = []
         for lease in self._ledger:
-            path = lease.cgroups[0].path
-            scope, folder = PurePosixPath(path).parent.name, PurePosixPath(path).name
+            *_, scope, folder = lease.cgroups[0].path.split("/")
             is_here = scope in (steps.SCOPE, f"{job.node}_{steps.SCOPE}")
             is_rebuilt = lease.origin == "recovered" and folder in (f"job_{job.job_id}", job.sluid)
             if is_here and is_rebuilt:

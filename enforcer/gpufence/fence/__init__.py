@@ -134,10 +134,10 @@ class Fence:
         grants = frozenset(self._guard.map(maps.GRANTS).keys())
         return Rules(grants, ids(maps.LEASED), ids(maps.WATCHED), exemptions)
 
-    @as_node_error()
-    def denials(self) -> dict[Denial, int]:
+    def denials(self) -> Iterator[tuple[Denial, int]]:
         table = self._guard.map(maps.DENIALS)
-        return {Denial(*key): count for key in table.keys() if (count := table.value(key))}
+        with as_node_error():
+            yield from ((Denial(*key), n) for key in table.keys() if (n := table.value(key)))
 
     @as_node_error()
     def forget(self, denials: Iterable[Denial]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from gpufence_bpf.program import DeviceRange, Policy
 
-from .. import paths, store
+from .. import files, paths
 from ..gpu import Device
 
 _FORMAT = 1
@@ -30,7 +30,7 @@ class Loaded:
         """No note is better than that of an earlier program, and neither stops the guard."""
         note = {"format": _FORMAT, "id": self.program_id, **asdict(self.policy)}
         try:
-            store.replace_file(paths.PROGRAM, json.dumps(note) + "\n", 0o600)
+            files.replace(paths.PROGRAM, json.dumps(note) + "\n", 0o600)
         except OSError:
             with contextlib.suppress(OSError):
                 paths.PROGRAM.unlink()

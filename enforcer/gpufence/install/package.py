@@ -16,7 +16,7 @@ from gpufence_hooks import slurm as slurm_hooks
 from gpufence_hooks.slurm import SlurmError, slurmd
 from gpufence_hooks.slurm.chain import site_programs
 
-from .. import store
+from .. import files, store
 from ..errors import NodeError, warn
 from . import removal, units
 
@@ -51,7 +51,7 @@ def installed() -> None:
     _SPARES.mkdir(parents=True, exist_ok=True)
     LINKS.chmod(0o755)
     for hook in HOOKS.iterdir():
-        store.replace_file(_SPARES / hook.name, _stand_in(hook.name), 0o755)
+        files.replace(_SPARES / hook.name, _stand_in(hook.name), 0o755)
         with contextlib.suppress(FileExistsError):
             (LINKS / hook.name).symlink_to(hook)
     if not all((LINKS / hook.name).is_symlink() for hook in HOOKS.iterdir()):
@@ -72,7 +72,7 @@ def removing() -> None:
     for link in (LINKS / hook.name for hook in HOOKS.iterdir()):
         if link.name in in_use:
             LINKS.mkdir(parents=True, exist_ok=True)
-            store.replace_file(link, _stand_in(link.name), 0o755, durable=True)
+            files.replace(link, _stand_in(link.name), 0o755, durable=True)
         else:
             link.unlink(missing_ok=True)
     shutil.rmtree(_SPARES, ignore_errors=True)

@@ -4,7 +4,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from .. import store
+from .. import files
 from ..errors import NodeError
 from ..schedulers.installed import hook_path
 
@@ -33,7 +33,7 @@ def install() -> list[Path]:
             raise NodeError(f"{path} is not from this command: move it away first")
     _OF_ADMINS.mkdir(parents=True, exist_ok=True)
     for path, text in units.items():
-        store.replace_file(path, text, 0o644, durable=True)
+        files.replace(path, text, 0o644, durable=True)
     systemctl("daemon-reload")
     return list(units)
 

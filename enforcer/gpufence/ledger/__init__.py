@@ -31,6 +31,10 @@ class Ledger:
     def live(self) -> list[Lease]:
         return [lease for lease in self if lease.state is State.LEASED]
 
+    def claims(self) -> list[Lease]:
+        """The leases, and those that are waited for."""
+        return [*self, *(waiter.lease for waiter in self._waiters)]
+
     def owned_by(self, owner: ProcessId) -> Lease | None:
         return next((lease for lease in self.live() if lease.owner == owner), None)
 
@@ -55,8 +59,8 @@ class Ledger:
 
     def enqueue(self, waiter: Waiter) -> None:
         """Raises RefusedError if it clashes in name or cgroup, which waiting is not meant for."""
-        clashes = (each for each in self._obstacles(waiter, self._waiters) if each.gpu is None)
-        if waiter.alias is None and (clash := next((c for c in clashes if c.is_lasting), None)):
+        found = [] if waiter.alias else self._obstacles(waiter, self._waiters)
+        if clash := next((each for each in found if each.gpu is None and each.is_lasting), None):
             raise RefusedError(clash.message)
         self._waiters.append(waiter)
         # Or a waiter would get the GPU that was cleared for another, only to be evicted in turn.
@@ -70,6 +74,9 @@ class Ledger:
         if waiter not in self._waiters:
             return []
         return self._obstacles(waiter, self._waiters[: self._waiters.index(waiter)])
+
+    def is_blocked_by_a_lease(self, waiter: Waiter) -> bool:
+        return any(obstacles.among_leases(waiter.lease, self))
 
     def spared_obstacle(self, lease: Lease) -> Obstacle | None:
         """What would have held up a lease that is only watched."""
@@ -167,7 +174,8 @@ class Ledger:
     def follow(self, present: Sequence[Gpu]) -> None:
         """Keeps everything on the GPU that it was made for, whatever the hardware has done."""
         self._leases = {lease.name: lease for lease in moves.followed(list(self), present)}
-        for waiter in self._waiters:
+        unchanged = set(present) if self._waiters else set()
+        for waiter in (each for each in self._waiters if not unchanged.issuperset(each.lease.gpus)):
             [waiter.lease] = moves.followed([waiter.lease], present)
         self.quarantines = tuple(moves.quarantine(each, present) for each in self.quarantines)
 

@@ -8,6 +8,8 @@ from ..model import Gpu, Lease, Quarantine
 
 def followed(leases: Sequence[Lease], present: Sequence[Gpu]) -> list[Lease]:
     unchanged = set(present)
+    if all(unchanged.issuperset(lease.gpus) for lease in leases):
+        return list(leases)
     moved = [
         _with(lease, [gpu if gpu in unchanged else gpu.followed(present) for gpu in lease.gpus])
         for lease in leases

@@ -68,8 +68,8 @@ def _exclusive_gpus(wanted: Lease) -> tuple[Gpu, ...]:
 
 
 def _contested(wanted: Lease, other: Lease) -> list[Gpu]:
-    shared = set(wanted.shared) & set(other.shared)
-    return [g for g in _exclusive_gpus(wanted) if other.holds(g) and g.key not in shared]
+    held = filter(other.holds, _exclusive_gpus(wanted))
+    return [gpu for gpu in held if not (gpu.key in wanted.shared and gpu.key in other.shared)]
 
 
 def _why_not(wanted: Lease, holder: Lease) -> str:

@@ -6,10 +6,12 @@ opens its directory and checks the id.
 
 import contextlib
 import errno
+import itertools
 import os
 from collections.abc import Generator, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
+from .. import files
 from ..errors import NodeError, RefusedError
 from ..model import Cgroup
 from . import linux, mounts
@@ -129,7 +131,7 @@ class Hierarchy:
 
     @contextlib.contextmanager
     def _opened(self, cgroup: Cgroup) -> Iterator[int | None]:
-        fd = _open_directory(str(self.directory(cgroup.path)))
+        fd = _open_directory(f"{self.root}{cgroup.path}")
         try:
             yield fd if fd is not None and os.fstat(fd).st_ino == cgroup.id else None
         finally:
@@ -139,8 +141,8 @@ class Hierarchy:
 
 def lineage(path: str) -> list[str]:
     """The paths from the root down to this one."""
-    own = PurePosixPath(path)
-    return [str(each) for each in (*reversed(own.parents), own)]
+    names = (f"/{name}" for name in path.split("/") if name not in ("", "."))
+    return ["/", *itertools.accumulate(names)]
 
 
 def _walk(top: int) -> Generator[tuple[int, list[str]], None, None]:
@@ -189,8 +191,7 @@ def _open_directory(path: str, parent: int | None = None) -> int | None:
 
 def _read(directory: int, name: str) -> str:
     try:
-        with open(os.open(name, os.O_RDONLY, dir_fd=directory)) as control:
-            return control.read()
+        return files.read(name, directory).decode()
     except OSError as error:
         if error.errno not in _NOTHING_TO_READ:
             raise

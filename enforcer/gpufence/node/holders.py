@@ -9,17 +9,17 @@ import os
 import re
 import threading
 from collections import deque
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections.abc import Collection
 
+from .. import files
+from ..gpu import Device
 from ..model import Holder
 from . import linux, processes
 
-Device = tuple[int, int]
-
 _STALL_SECONDS = 1
 _MOST_PASSES = 8
-_MAPPED_FILE = re.compile(rb"^0*(\w+)-0*(\w+) \S+ \S+ (\S+ [1-9].*)$", re.M)
+_MAPPED_FILE = re.compile(rb"000 (\w+:\w+ [1-9].*)")  # after the offset: filesystem, inode, path
+_MAPPING = re.compile(rb"^(\w+)-(\w+) \S+ \w+" + _MAPPED_FILE.pattern, re.M)
 _OPEN_FLAGS = re.compile(rb"^flags:\s*(\d+)", re.M)
 _GONE = (FileNotFoundError, ProcessLookupError)
 _OUR_OWN_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -34,7 +34,7 @@ class Scanner:
     def scan(self, devices: Collection[Device]) -> list[Holder]:
         self._stalled = {pid: look for pid, look in self._stalled.items() if not look.done}
         earlier = list(self._stalled.values())
-        files: dict[bytes, Device | None] = {}
+        mapped: dict[bytes, Device | None] = {}
         looks: list[_Look] = []
         seen = {os.getpid(), *self._stalled}
         # A holder that forks and exits during one pass shows in the next.
@@ -43,7 +43,7 @@ class Scanner:
             if not (fresh := [pid for pid in fresh if pid not in seen]):
                 break
             seen.update(fresh)
-            looks += self._look_at(deque(_Look(pid, devices, files) for pid in fresh))
+            looks += self._look_at(deque(_Look(pid, devices, mapped) for pid in fresh))
         for look in looks:
             if look.failure:
                 raise look.failure
@@ -80,14 +80,14 @@ class _Look:
     """At one process."""
 
     def __init__(
-        self, pid: int, wanted: Collection[Device], files: dict[bytes, Device | None]
+        self, pid: int, wanted: Collection[Device], mapped: dict[bytes, Device | None]
     ) -> None:
         self.pid = pid
         self.steps = 0
         self.done = False
         self.failure: Exception | None = None
         self._wanted = wanted
-        self._files = files  # what each mapped file is: most processes map the same ones
+        self._files = mapped  # what each mapped file is: most processes map the same ones
         self._found: list[Device] = []
         self._is_unreadable = False
         self._has_exiting_thread = False
@@ -136,55 +136,43 @@ class _Look:
         return Holder(process, command, (uids[0], uids[3]), cgroup, devices, dying, opaque)
 
     def _read_descriptors(self, thread: int) -> None:
-        names: list[str] = []
-        with contextlib.suppress(*_GONE), _opened(f"/proc/{thread}/fd") as directory:
-            names = os.listdir(directory)
-            for name in names:
-                device = self._device_at(directory, name.encode())
-                if device and device in self._wanted and not _is_path_only(thread, name):
-                    self._found.append(device)
-        if not names:
+        descriptors = 0
+        with contextlib.suppress(*_GONE):
+            for count, devices in linux.open_devices(thread):
+                self.steps += 1
+                descriptors += count
+                for fd, device in devices:
+                    if device in self._wanted and not _is_path_only(thread, fd):
+                        self._found.append(device)
+        if not descriptors:
             self._has_exiting_thread |= processes.is_exiting(thread)
 
     def _read_mappings(self, thread: int) -> bool:
         text = b""
         with contextlib.suppress(*_GONE):
-            with open(f"/proc/{thread}/maps", "rb", buffering=0) as maps:
-                text = maps.readall()
-            spans = {file: (start, end) for start, end, file in _MAPPED_FILE.findall(text)}
-            if unknown := spans.keys() - self._files.keys():
-                with _opened(f"/proc/{thread}/map_files") as directory:
-                    for file in unknown:
-                        self._identify(file, directory, b"-".join(spans[file]))
-            devices = map(self._files.get, spans)
-            self._found += [device for device in devices if device and device in self._wanted]
+            text = files.read(f"/proc/{thread}/maps")
+            mapped = set(_MAPPED_FILE.findall(text))
+            if unknown := mapped.difference(self._files):
+                self._identify(thread, text, unknown)
+            devices = filter(None, map(self._files.get, mapped))
+            self._found += [device for device in devices if device in self._wanted]
         return bool(text)
 
-    def _identify(self, file: bytes, directory: int, span: bytes) -> None:
-        self.steps += 1
-        with contextlib.suppress(OSError):  # unmapped since: another process may still tell
-            self._files[file] = linux.character_device(directory, span)
-
-    def _device_at(self, directory: int, name: bytes) -> Device | None:
-        self.steps += 1
+    def _identify(self, thread: int, maps: bytes, unknown: set[bytes]) -> None:
+        spans = {file: f"{int(a, 16):x}-{int(b, 16):x}" for a, b, file in _MAPPING.findall(maps)}
+        directory = os.open(f"/proc/{thread}/map_files", os.O_DIRECTORY)
         try:
-            return linux.character_device(directory, name)
-        except OSError:  # closed since, or on a broken mount
-            return None
+            for file in unknown & spans.keys():
+                self.steps += 1
+                with contextlib.suppress(OSError):  # unmapped since: another process may still tell
+                    self._files[file] = linux.character_device(directory, spans[file].encode())
+        finally:
+            os.close(directory)
 
 
-def _is_path_only(thread: int, descriptor: str) -> bool:
+def _is_path_only(thread: int, descriptor: int) -> bool:
     """O_PATH never reached the driver."""
     with contextlib.suppress(*_GONE):
-        flags = _OPEN_FLAGS.search(Path(f"/proc/{thread}/fdinfo/{descriptor}").read_bytes())
+        flags = _OPEN_FLAGS.search(files.read(f"/proc/{thread}/fdinfo/{descriptor}"))
         return bool(flags and int(flags[1], 8) & os.O_PATH)
     return False
-
-
-@contextlib.contextmanager
-def _opened(directory: str) -> Iterator[int]:
-    fd = os.open(directory, os.O_DIRECTORY)
-    try:
-        yield fd
-    finally:
-        os.close(fd)

@@ -1,14 +1,16 @@
 """System calls that Python 3.10 lacks. Each raises OSError."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from ._linux import ffi, lib
 
 MS_NOSUID, MS_BIND, MS_REC, MS_PRIVATE = 0x2, 0x1000, 0x4000, 0x40000
 CLONE_NEWNS, CLONE_NEWCGROUP, CLONE_NEWPID = 0x20000, 0x2000000, 0x20000000
-IN_CREATE, IN_DELETE = 0x100, 0x200
+IN_CREATE, IN_DELETE, IN_IGNORED = 0x100, 0x200, 0x8000
 _MNT_DETACH = 2
+_PAIRS, _COUNTS = f"int64_t[{2 * lib.BATCH}]", "int[2]"
 
 
 def _checked(result: int, subject: object) -> int:
@@ -64,6 +66,18 @@ def character_device(directory: int, name: bytes) -> tuple[int, int] | None:
     """Major and minor. Unlike stat(2), it does not wait for the server of a dead mount."""
     number = _checked(lib.cached_character_device(directory, name), name)
     return divmod(number, 1 << 32) if number else None
+
+
+def open_devices(thread: int) -> Iterator[tuple[int, list[tuple[int, tuple[int, int]]]]]:
+    """Its descriptors, in batches: how many, and those that are character devices."""
+    fd = os.open(path := f"/proc/{thread}/fd", os.O_DIRECTORY)
+    try:
+        pairs, counts = ffi.new(_PAIRS), ffi.new(_COUNTS)
+        while _checked(lib.next_character_devices(fd, pairs, counts, counts + 1), path):
+            found = [(pairs[at], divmod(pairs[at + 1], 1 << 32)) for at in range(0, counts[0], 2)]
+            yield counts[1], found
+    finally:
+        os.close(fd)
 
 
 def pidfd_open(pid: int) -> int:

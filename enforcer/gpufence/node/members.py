@@ -21,7 +21,7 @@ _DAEMONS = (
 def members(hierarchy: Hierarchy, cgroup: Cgroup) -> list[ProcessId]:
     found = [processes.identify(pid) for pid in sorted(hierarchy.pids(cgroup))]
     # A pid may have been reused between the listing and the look at its start time.
-    still_listed = hierarchy.pids(cgroup)
+    still_listed = hierarchy.pids(cgroup) if found else set()
     return [process for process in found if process and process.pid in still_listed]
 
 

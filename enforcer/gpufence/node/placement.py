@@ -1,6 +1,7 @@
 """Where a process runs: in a container, in a cgroup of version 1, or far from a GPU."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterable
@@ -33,11 +34,14 @@ def _root_of(pid: int | str) -> tuple[str, str] | None:
 
 
 def v1_devices_cgroup(process: ProcessId) -> Path | None:
-    if path := processes.v1_cgroup_path(process, "devices"):
-        for mount in mounts.visible("cgroup"):
-            if mount.root == "/" and (mount.point / "devices.list").exists():
-                return mount.point / path.lstrip("/")
-    return None
+    path = processes.v1_cgroup_path(process, "devices")
+    return root / path.lstrip("/") if path and (root := _v1_devices_root()) else None
+
+
+@functools.cache
+def _v1_devices_root() -> Path | None:
+    roots = (mount.point for mount in mounts.visible("cgroup") if mount.root == "/")
+    return next((each for each in roots if (each / "devices.list").exists()), None)
 
 
 def cpus_of(running: Iterable[ProcessId]) -> set[int]:

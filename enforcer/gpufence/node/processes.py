@@ -10,14 +10,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
+from .. import files
 from ..errors import printable
 from ..model import ProcessId
 from . import linux
 
 _PARENT, _FLAGS, _THREADS, _STARTED = 1, 6, 17, 19  # in /proc/PID/stat, counted from the state
 _PF_EXITING = 0x4
+_REAL_UID_0 = b"\nUid:\t0\t"  # the kernel escapes a newline in the name above it
+_LINKS_WITH_ONE_THREAD = 3
 
 
 class Credentials(NamedTuple):
@@ -47,7 +48,9 @@ def is_exiting(thread: int) -> bool:
 
 def threads(pid: int) -> list[int]:
     try:
-        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+        if os.stat(directory := f"/proc/{pid}/task").st_nlink == _LINKS_WITH_ONE_THREAD:
+            return [pid]
+        return [int(name) for name in os.listdir(directory)]
     except (FileNotFoundError, ProcessLookupError):
         return []
 
@@ -59,7 +62,7 @@ def is_dying(process: ProcessId) -> bool:
 
 def _is_doomed(thread: int) -> bool:
     try:
-        status = Path(f"/proc/{thread}/status").read_bytes()
+        status = files.read(f"/proc/{thread}/status")
     except (FileNotFoundError, ProcessLookupError):
         return True
     pending = re.findall(rb"^S(?:ig|hd)Pnd:\s*(\w+)", status, re.M)
@@ -79,7 +82,7 @@ def seconds_since(ticks: int) -> float:
 
 
 def everyone() -> Iterator[ProcessId]:
-    return filter(None, map(identify, psutil.pids()))
+    return filter(None, (identify(int(name)) for name in os.listdir("/proc") if name.isdecimal()))
 
 
 def ancestors(process: ProcessId) -> Iterator[ProcessId]:
@@ -106,12 +109,15 @@ def program(process: ProcessId) -> Path | None:
 def root_program(process: ProcessId) -> Path | None:
     """Its executable, if its real uid is 0. Unlike its name, a user can forge neither."""
     try:
-        return program(process) if psutil.Process(process.pid).uids().real == 0 else None
-    except psutil.Error:
+        is_roots = _REAL_UID_0 in files.read(f"/proc/{process.pid}/status")
+    except OSError:
         return None
+    return program(process) if is_roots else None
 
 
 def children(process: ProcessId) -> list[ProcessId]:
+    import psutil  # here, because the scanner and most commands can start without it
+
     try:
         found = [identify(child.pid) for child in psutil.Process(process.pid).children()]
     except psutil.Error:
@@ -190,7 +196,7 @@ def kill(process: ProcessId, number: int = signal.SIGKILL) -> None:
 
 def _stat(pid: int) -> list[str]:
     try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+        return files.read(f"/proc/{pid}/stat").rpartition(b")")[2].decode().split()
     except (FileNotFoundError, ProcessLookupError):
         return []
 
@@ -203,7 +209,7 @@ def _status(process: ProcessId) -> dict[str, str]:
 def _read(process: ProcessId, name: str) -> str:
     """Raises ProcessLookupError unless the text is this very process's."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        text = os.fsdecode(Path(f"/proc/{process.pid}/{name}").read_bytes())
+        text = os.fsdecode(files.read(f"/proc/{process.pid}/{name}"))
         if is_alive(process):
             return text
     raise ProcessLookupError(f"process {process.pid} has exited")

@@ -29,14 +29,15 @@ class Facts:
         self.unchecked: list[str] = []
         self.gpus, self.survey = read_gpus(), Survey()
         nvidia = [gpu for gpu in self.gpus if not gpu.amd]
-        self.asked_nvml = with_nvml or any(gpu.mig or not gpu.uuid for gpu in nvidia)
-        if nvidia and self.asked_nvml:
-            self.survey = asyncio.run(Surveyor().survey(with_use=True))
+        lacks_names = any(gpu.mig or not gpu.uuid or gpu.minor is None for gpu in nvidia)
+        self.asked_nvml = with_nvml or lacks_names
+        if lacks_names:
+            asyncio.run(self._survey())
             self.gpus = read_gpus(self.survey)
         self.books: list[slurm.Books] = []
         self.holders: list[Holder] = []
         self._claims: list[Claim] = []
-        asyncio.run(self._ask_around())
+        asyncio.run(self._ask_around(and_nvml=bool(nvidia) and with_nvml and not lacks_names))
         self.guard = _guard_state(self.hierarchy)
         self.rules = self.guard.rules
         self.is_audit = self.guard.loaded.policy.audit if self.guard.loaded else store.is_audit()
@@ -83,7 +84,7 @@ class Facts:
             return processes.is_alive(claim.owner)
         return not claim.cgroups or any(map(self.hierarchy.is_populated, claim.cgroups))
 
-    async def _ask_around(self) -> None:
+    async def _ask_around(self, and_nvml: bool) -> None:
         async def ask_htcondor() -> None:
             self._claims += await htcondor.read_claims(self.htcondor, self.gpus)
 
@@ -91,12 +92,16 @@ class Facts:
             self.books = await slurm.read_books(self.slurm, self.gpus)
             self._claims += [claim for each in self.books for claim in each.claims()]
 
-        work = (self._scan(), ask_htcondor(), ask_slurm()) if self.gpus else ()
+        work = [self._survey()] if and_nvml else []
+        work += (self._scan(), ask_htcondor(), ask_slurm()) if self.gpus else ()
         for outcome in await asyncio.gather(*work, return_exceptions=True):
             if isinstance(outcome, GpufenceError | OSError):
                 self.unchecked.append(describe(outcome))
             elif outcome:
                 raise outcome
+
+    async def _survey(self) -> None:
+        self.survey = await Surveyor().survey(with_use=True)
 
     async def _scan(self) -> None:
         found = await scan_once(self.gpus)

@@ -24,15 +24,18 @@ class DeviceRange(NamedTuple):
 
 
 def read_gpus(
-    amd_gpus: AmdChoice = "headless", survey: Survey | None = None, root: Path = _ROOT
+    amd_gpus: AmdChoice = "headless",
+    survey: Survey | None = None,
+    root: Path = _ROOT,
+    adapters: list[drm.Adapter] | None = None,
 ) -> list[Gpu]:
     """NVIDIA's in PCI order, each before its instances, and then AMD's.
 
     It can block for as long as the driver is stuck.
     """
-    adapters = drm.read_adapters(root)
+    adapters = drm.read_adapters(root) if adapters is None else adapters
     whole = nvidia.read_gpus(root, adapters, survey or Survey())
-    found = [each for gpu in whole for each in mig.with_instances(gpu, survey or Survey(), root)]
+    found = mig.with_instances(whole, survey or Survey(), root)
     first = sum(gpu.index is not None for gpu in whole)
     others = amd.read_gpus(root, adapters, amd_gpus)
     return found + [replace(gpu, index=index) for index, gpu in enumerate(others, first)]
@@ -41,8 +44,7 @@ def read_gpus(
 def fenced_ranges(amd_gpus: AmdChoice = "headless", root: Path = _ROOT) -> tuple[DeviceRange, ...]:
     """It reads no file that a stuck driver would hold up."""
     adapters = drm.read_adapters(root)
-    addresses = [folder.name for folder in nvidia.folders(root)]
-    files = [file for address in addresses for file in drm.files_at(address, adapters)]
+    files = [file for address in nvidia.addresses(root) for file in drm.files_at(address, adapters)]
     files += (file for gpu in amd.read_gpus(root, adapters, amd_gpus) for file in gpu.drm)
     ranges = [DeviceRange(nvidia.gpu_major(root), 0, nvidia.LAST_GPU_MINOR)]
     if (major := mig.capability_major(root)) is not None:
@@ -65,17 +67,18 @@ class Fingerprint(NamedTuple):
     """It changes with the hardware, and wakes no GPU. A MIG change raises no uevent."""
 
     folders: list[tuple[str, int]]
-    instances: list[Path]
+    instances: list[tuple[int, int, int]]
+    adapters: list[drm.Adapter]
     rest: object
 
     @classmethod
     def take(cls, root: Path = _ROOT) -> "Fingerprint":
-        rest = (nvidia.character_majors(root), drm.read_adapters(root), amd.generation(root))
-        return cls(nvidia.identities(root), mig.listing(root), rest)
+        rest = (nvidia.character_majors(root), amd.generation(root))
+        return cls(nvidia.identities(root), mig.listing(root), drm.read_adapters(root), rest)
 
     def of(self, card: Card) -> object:
         """What NVML said of a card holds for as long as this does."""
         folders = [
             each for each in self.folders if pci_address(each[0]) == pci_address(card.address)
         ]
-        return folders, [each for each in self.instances if f"gpu{card.minor}" in each.parts]
+        return folders, [each for each in self.instances if each[0] == card.minor]

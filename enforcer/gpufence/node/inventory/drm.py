@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from ... import files
 from ...gpu import DeviceFile, pci_address
 
 _NODE = re.compile(r"(card|renderD)\d+")
@@ -19,13 +20,13 @@ class Adapter(NamedTuple):
 
 
 def read_adapters(root: Path) -> list[Adapter]:
-    directory = root / "sys/class/drm"
-    names = sorted(each.name for each in directory.glob("*"))
+    directory = f"{root}/sys/class/drm"
+    names = sorted(files.names_in(directory))
     owners: dict[str, list[DeviceFile]] = {}
     for name in filter(_NODE.fullmatch, names):
         with contextlib.suppress(OSError, ValueError):  # it has just gone
-            owner = Path(os.readlink(directory / name / "device")).name
-            major, minor = map(int, (directory / name / "dev").read_text().split(":"))
+            owner = os.path.basename(os.readlink(f"{directory}/{name}/device"))
+            major, minor = map(int, files.read(f"{directory}/{name}/dev").split(b":"))
             owners.setdefault(owner, []).append(DeviceFile(f"/dev/dri/{name}", major, minor))
     # Such as card0-DP-1. An accelerator in a virtual machine has a virtual one.
     screens = (name for name in names if re.match(r"card\d+-(?!Writeback|Virtual)", name))
@@ -33,17 +34,17 @@ def read_adapters(root: Path) -> list[Adapter]:
     return [
         Adapter(
             owner,
-            tuple(files),
-            any(file.path in with_screens for file in files),
-            _is_amd(owner, directory / Path(files[0].path).name),
+            tuple(own),
+            any(file.path in with_screens for file in own),
+            _is_amd(owner, f"{directory}/{os.path.basename(own[0].path)}"),
         )
-        for owner, files in owners.items()
+        for owner, own in owners.items()
     ]
 
 
-def _is_amd(owner: str, node: Path) -> bool:
+def _is_amd(owner: str, node: str) -> bool:
     with contextlib.suppress(OSError):
-        return (node / "device/vendor").read_text().strip() == "0x1002"
+        return files.read(f"{node}/device/vendor").strip() == b"0x1002"
     return owner.startswith("amdgpu_xcp")
 
 

@@ -1,10 +1,12 @@
 """MIG instances. procfs says which exist and what their capabilities are; NVML has their UUIDs."""
 
 import functools
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
 
+from ... import files
 from ...gpu import DeviceFile, Gpu, Mig
 from ..nvml import Survey
 from . import nvidia
@@ -27,7 +29,7 @@ def capability_span(root: Path) -> tuple[int, int]:
 def capability_minors(root: Path) -> dict[str, int]:
     """By names such as gpu0/gi1 and gpu0/gi1/ci0."""
     try:
-        return _parse_minors((root / _MINORS).read_text(errors="replace"))
+        return _parse_minors(files.read_text(root / _MINORS))
     except OSError:
         return {}
 
@@ -38,28 +40,46 @@ def _parse_minors(text: str) -> dict[str, int]:
     return {name: int(minor) for name, minor in found}
 
 
-def listing(root: Path) -> list[Path]:
-    return sorted((root / _TREE).glob("gpu*/mig/gi*/ci*"))
+def listing(root: Path) -> list[tuple[int, int, int]]:
+    """Each instance's GPU's minor, and its two ids."""
+    trees = ((minor, f"{folder}/mig") for minor, folder in _numbered(f"{root}/{_TREE}", "gpu"))
+    return sorted((minor, *ids) for minor, tree in trees for ids in _ids_in(tree))
 
 
-def with_instances(gpu: Gpu, survey: Survey, root: Path) -> list[Gpu]:
+def with_instances(gpus: list[Gpu], survey: Survey, root: Path) -> list[Gpu]:
+    """Each before its instances."""
+    # The driver's table has thousands of lines.
+    numbers = functools.cache(lambda: (capability_major(root), capability_minors(root)))
+    found = []
+    for gpu in gpus:
+        uuids = None if gpu.minor is None else _uuids_by_ids(gpu, survey, root)
+        if uuids is None:
+            found.append(gpu)
+            continue
+        instances = [_instance(gpu, *ids, uuids[ids], *numbers()) for ids in sorted(uuids)]
+        capabilities = dict.fromkeys(file for each in instances for file in each.capabilities or ())
+        is_known = not any(each.problem for each in instances)
+        found += (replace(gpu, capabilities=tuple(capabilities) if is_known else None), *instances)
+    return found
+
+
+def _uuids_by_ids(gpu: Gpu, survey: Survey, root: Path) -> dict[tuple[int, int], str | None] | None:
+    """None if nothing tells which instances it has."""
     card = survey.card(gpu.address, gpu.uuid, gpu.minor)
     named = {(each.gi, each.ci): each.uuid for each in card.instances or ()} if card else {}
-    if gpu.minor is None:
-        return [gpu]
-    tree = root / _TREE / f"gpu{gpu.minor}/mig"
-    if tree.is_dir():
-        paths = (re.search(r"/gi(\d+)/ci(\d+)$", str(each)) for each in tree.glob("gi*/ci*"))
-        ids = [(int(each[1]), int(each[2])) for each in paths if each]
-    elif card and card.instances is not None:
-        ids = list(named)
-    else:
-        return [gpu]
-    major, minors = (capability_major(root), capability_minors(root)) if ids else (None, {})
-    instances = [_instance(gpu, *each, named.get(each), major, minors) for each in sorted(ids)]
-    capabilities = dict.fromkeys(file for each in instances for file in each.capabilities or ())
-    is_known = not any(each.problem for each in instances)
-    return [replace(gpu, capabilities=tuple(capabilities) if is_known else None), *instances]
+    if os.path.isdir(tree := f"{root}/{_TREE}/gpu{gpu.minor}/mig"):
+        return {ids: named.get(ids) for ids in _ids_in(tree)}
+    return dict(named) if card and card.instances is not None else None
+
+
+def _ids_in(tree: str) -> list[tuple[int, int]]:
+    return [(gi, ci) for gi, folder in _numbered(tree, "gi") for ci, _ in _numbered(folder, "ci")]
+
+
+def _numbered(directory: str, prefix: str) -> list[tuple[int, str]]:
+    names = (name for name in files.names_in(directory) if name.startswith(prefix))
+    numbers = (name.removeprefix(prefix) for name in names)
+    return [(int(each), f"{directory}/{prefix}{each}") for each in numbers if each.isdecimal()]
 
 
 def _instance(
@@ -73,5 +93,5 @@ def _instance(
         return replace(found, minor=None, problem="/proc/devices lists no nvidia-caps")
     if not all(name in minors for name in names):
         return replace(found, minor=None, problem=f"/{_MINORS} does not list {names[1]}")
-    files = (DeviceFile(f"/dev/nvidia-caps/nvidia-cap{minors[n]}", major, minors[n]) for n in names)
-    return replace(found, capabilities=tuple(files))
+    own = (DeviceFile(f"/dev/nvidia-caps/nvidia-cap{minors[n]}", major, minors[n]) for n in names)
+    return replace(found, capabilities=tuple(own))

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...errors import RefusedError, SchedulerError
 from ...model import Cgroup, Gpu, Identity, Lease, ProcessId
@@ -107,8 +107,8 @@ class Htcondor:
             self._startds = {each.process: each for each in (*self._living(), Startd(parent))}
         return self._startds[parent]
 
-    async def assignment(self, job: Job, gpus: Sequence[Gpu]) -> Assignment:
-        """Raises SchedulerError or RefusedError rather than guess."""
+    async def assignment(self, job: Job) -> Callable[[Sequence[Gpu]], Assignment]:
+        """It takes the node's GPUs. Both raise SchedulerError or RefusedError rather than guess."""
         assert job.owner and job.slot
         startd = self.startd_of(job.owner)
         if startd is None:
@@ -121,7 +121,7 @@ class Htcondor:
             raise RefusedError(f"{job.slot} has passed to another job")
         # A job that was matched before a GPU went offline counts on it.
         withheld = [name for name, at in startd.offline_since.items() if at < job.owner.started]
-        return ads.assignment(ad, slots, gpus, withheld)
+        return lambda gpus: ads.assignment(ad, slots, gpus, withheld)
 
     async def standings(
         self, leases: Sequence[Lease], gpus: Sequence[Gpu]

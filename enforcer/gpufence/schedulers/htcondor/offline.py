@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Collection
 
-from ... import paths, store
+from ... import files, paths
 from ...errors import SchedulerError
 from ...node import processes
 from . import ads, starters
@@ -75,4 +75,4 @@ def _write(startd: Startd, ids: str | None) -> None:
     if ids is not None:
         lists[_macro(startd)] = ids
     text = "".join(f"{macro} = {value}\n" for macro, value in lists.items())
-    store.replace_file(paths.HTCONDOR_OFFLINE, text, 0o644)
+    files.replace(paths.HTCONDOR_OFFLINE, text, 0o644)

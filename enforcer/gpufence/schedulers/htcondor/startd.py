@@ -9,6 +9,7 @@ from pathlib import Path
 from ...errors import SchedulerError, describe
 from ...model import ProcessId
 from ...node import processes
+from ...sharing import SharedCall
 from .. import tools
 from .ads import Ad
 
@@ -18,6 +19,8 @@ class Startd:
         self.process = process
         self.offline_since: dict[str, int] = {}  # the ids that we took out, and at which tick
         self._address_file: Path | None = None
+        self._wanted_slots: set[str] = set()
+        self._queries = SharedCall(self._query)
         # A tarball install is on no PATH, and has its configuration wherever the startd was told.
         program = processes.root_program(process)
         self._tool_directories = [program.parent, program.parent.parent / "bin"] if program else []
@@ -27,7 +30,12 @@ class Startd:
                 self._environment["CONDOR_CONFIG"] = config
 
     async def slot_ads(self, *slots: str) -> list[Ad]:
-        """Those slots, and every slot that has GPUs."""
+        """At least those slots, and every slot that has GPUs."""
+        self._wanted_slots.update(slots)
+        return await self._queries.result()
+
+    async def _query(self) -> list[Ad]:
+        slots, self._wanted_slots = sorted(self._wanted_slots), set()
         named = f'stringListMember(splitSlotName(Name)[0], "{",".join(slots)}")'
         wanted = f"AssignedGPUs =!= undefined || {named}"
         address = await self._address()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpufence_hooks.slurm import slurmd as slurmds
@@ -14,7 +14,7 @@ from ...model import Cgroup, Gpu, Identity, Lease, ProcessId
 from ...node import processes
 from ...node.cgroups import Hierarchy
 from .. import Assignment, Job, Standing, Verdict
-from . import gres, steps
+from . import steps
 from .controller import Controller, Record
 from .setup import Setup, Setups
 
@@ -62,15 +62,6 @@ class Slurm:
         if name is None:
             self._local_node = self._local_node or await self.controller(None).local_node()
         return name or self._local_node or ""
-
-    async def gpus_at(
-        self, node: str, positions: Iterable[int], gpus: Sequence[Gpu]
-    ) -> dict[int, Gpu]:
-        """In the node's order. Raises SchedulerError or RefusedError rather than guess."""
-        devices = (await self.setup(node)).devices
-        found = ((each, gres.resolve(each, devices, gpus)) for each in positions)
-        own = [(position, gpu) for position, gpu in found if gpu]
-        return dict(sorted(own, key=lambda each: gpus.index(each[1])))
 
     async def shares(self, node: str, job_id: str) -> bool:
         """Prolog's environment does not mark a job that has shards or MPS."""
@@ -148,7 +139,7 @@ class Slurm:
     async def _assignment(self, job: Record, node: str, gpus: Sequence[Gpu]) -> Assignment | None:
         use = await self.controller(node).use_by(job, node)
         try:
-            found = await self.gpus_at(node, use.positions if use else (), gpus)
+            found = (await self.setup(node)).gpus_at(use.positions if use else (), gpus)
         except UnusableGpuError:
             return None
         own = tuple(found.values())

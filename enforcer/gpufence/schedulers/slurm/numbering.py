@@ -1,11 +1,10 @@
 """The file from which TaskProlog makes a job's CUDA_VISIBLE_DEVICES. It asks no daemon."""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path, PurePosixPath
 
 from gpufence_hooks.slurm import NUMBERINGS
 
-from ... import gpulist, store
+from ... import files, gpulist
 from ...model import Gpu, Lease
 from .setup import Setup
 
@@ -23,14 +22,14 @@ def write(lease: Lease, by_position: Mapping[int, Gpu], setup: Setup, style: str
             words.append(f"{gpu.device if setup.constrains_devices else position}={names[gpu.key]}")
     NUMBERINGS.mkdir(exist_ok=True)
     NUMBERINGS.chmod(0o755)
-    store.replace_file(_file_of(lease), " ".join(words) + "\n", 0o644)
+    files.replace(NUMBERINGS / _name_for(lease), " ".join(words) + "\n", 0o644)
 
 
 def keep_only(leases: Iterable[Lease]) -> None:
-    for file in set(NUMBERINGS.glob("*")) - set(map(_file_of, leases)):
-        file.unlink(missing_ok=True)
+    for name in set(files.names_in(NUMBERINGS)).difference(map(_name_for, leases)):
+        (NUMBERINGS / name).unlink(missing_ok=True)
 
 
-def _file_of(lease: Lease) -> Path:
-    cgroup = PurePosixPath(lease.cgroups[0].path)
-    return NUMBERINGS / f"{cgroup.name}@{cgroup.parent.name}"
+def _name_for(lease: Lease) -> str:
+    *_, scope, job = lease.cgroups[0].path.split("/")
+    return f"{job}@{scope}"

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 
@@ -14,8 +14,9 @@ from gpufence_hooks.slurm import SlurmError
 from gpufence_hooks.slurm.conf import Conf
 from gpufence_hooks.slurm.slurmd import Slurmd, Version, parse_version
 
-from ... import paths, store
+from ... import files, paths
 from ...errors import RefusedError, SchedulerError
+from ...gpu import Gpu
 from ...node import processes
 from ...node.cgroups import Hierarchy
 from .. import tools
@@ -47,6 +48,12 @@ class Setup:
         if self.names_by_sluid and not sluid:
             raise RefusedError("this Slurm names cgroups by SLUID, and gave no SLURM_JOB_SLUID")
         return f"{self.scope}/{sluid if self.names_by_sluid else f'job_{job_id}'}"
+
+    def gpus_at(self, positions: Iterable[int], gpus: Sequence[Gpu]) -> dict[int, Gpu]:
+        """In the node's order. Raises RefusedError rather than guess."""
+        found = ((each, gres.resolve(each, self.devices, gpus)) for each in positions)
+        own = [(position, gpu) for position, gpu in found if gpu]
+        return dict(sorted(own, key=lambda each: gpus.index(each[1])))
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,7 @@ class Setups:
         if self._may_save:
             with contextlib.suppress(OSError):
                 text = json.dumps({node: asdict(each) for node, each in self._entries.items()})
-                store.replace_file(paths.SLURM_SETUPS, f"{text}\n", 0o600)
+                files.replace(paths.SLURM_SETUPS, f"{text}\n", 0o600)
 
     async def _read(self, slurmd: Slurmd, node: str) -> _Entry:
         slurm = slurmd.slurm

@@ -1,0 +1,29 @@
+"""Lets a crowd of requests cost one scan, one survey or one query."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class SharedCall(Generic[T]):
+    """It runs one at a time. All who wait for the next run share it."""
+
+    def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
+        self._work = work
+        self._next: asyncio.Task[T] | None = None
+        self._one_at_a_time = asyncio.Lock()
+
+    async def result(self) -> T:
+        """Of a run that begins after this call."""
+        if self._next is None:
+            self._next = asyncio.create_task(self._run_in_turn())
+            # Its failure is no news if every caller has left.
+            self._next.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(self._next)
+
+    async def _run_in_turn(self) -> T:
+        async with self._one_at_a_time:
+            self._next = None
+            return await self._work()
