@@ -1,12 +1,26 @@
-import pytest
-from hypothesis import settings
+import os
 
-pytest.register_assert_rewrite("support")
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("support", "fuzz.damage")
 
 from support.node import ALL, Node  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# For a long run by hand, on other inputs each time.
+if examples := os.environ.get("FUZZ_EXAMPLES"):
+    settings.register_profile(
+        "random",
+        max_examples=int(examples),
+        derandomize=False,
+        deadline=None,
+        database=None,
+        print_blob=True,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("random")
 
 
 @pytest.fixture
