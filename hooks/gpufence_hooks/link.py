@@ -35,7 +35,7 @@ def ask(operation: str, patience: float, **fields: object) -> dict[str, Any]:
     deadline = None
     while True:
         try:
-            reply: dict[str, Any] = json.loads(_exchange(request.encode(), patience))
+            reply = _decode(_exchange(request.encode(), patience))
             break
         except (OSError, ValueError) as error:
             deadline = deadline or time.monotonic() + patience
@@ -43,8 +43,8 @@ def ask(operation: str, patience: float, **fields: object) -> dict[str, Any]:
             if is_hung or time.monotonic() >= deadline or not is_enforcing():
                 raise LinkError(_describe_silence(error)) from error
             time.sleep(_RETRY_SECONDS)
-    if not reply.get("ok"):
-        raise LinkError(reply.get("error"))
+    if reply.get("ok") is not True:
+        raise LinkError(printable(str(reply.get("error") or "the daemon gives no reason")))
     return reply
 
 
@@ -57,6 +57,18 @@ def send(connection: socket.socket, request: bytes, timeout: float | None) -> No
     connection.settimeout(timeout)
     with contextlib.suppress(BrokenPipeError):  # it may have refused us unheard, and said why
         connection.sendall(request)
+
+
+def printable(text: str) -> str:
+    """On one line, and inert: it goes into logs, and into a drain's reason."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _decode(line: bytes) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(reply := json.loads(line), dict):
+            return reply
+    raise ValueError("its reply is not a JSON object")
 
 
 def _exchange(request: bytes, patience: float) -> bytes:
