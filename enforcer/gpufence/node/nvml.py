@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from . import python
 SURVEY_SECONDS = 20  # without persistence mode, each GPU takes a second or two to wake
 
 _MOST_BYTES = 1 << 20
+_UUID = re.compile(r"[A-Za-z0-9/-]+")  # it goes into CUDA_VISIBLE_DEVICES
 
 
 class Instance(NamedTuple):
@@ -63,18 +65,18 @@ class Surveyor:
         """
         if self._child and self._child.returncode is None:
             return Survey((), (f"NVML is stuck, in pid {self._child.pid}",))
-        lines: list[dict[str, Any]] = []
+        said: list[Card | str] = []
         try:
-            await asyncio.wait_for(self._read_into(lines, with_use), SURVEY_SECONDS)
+            await asyncio.wait_for(self._read_into(said, with_use), SURVEY_SECONDS)
         except asyncio.TimeoutError:
-            lines.append({"failure": f"NVML gave no answer in {SURVEY_SECONDS} s"})
+            said.append(f"NVML gave no answer in {SURVEY_SECONDS} s")
         except (OSError, ValueError) as error:
-            lines.append({"failure": f"cannot ask NVML: {describe(error)}"})
+            said.append(f"cannot ask NVML: {describe(error)}")
         finally:
             await self.stop()
         return Survey(
-            tuple(_card(**line["card"]) for line in lines if "card" in line),
-            tuple(printable(line["failure"]) for line in lines if "failure" in line),
+            tuple(each for each in said if isinstance(each, Card)),
+            tuple(printable(each) for each in said if isinstance(each, str)),
         )
 
     async def stop(self) -> None:
@@ -84,7 +86,7 @@ class Surveyor:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._child.wait(), 1)
 
-    async def _read_into(self, lines: list[dict[str, Any]], with_use: bool) -> None:
+    async def _read_into(self, said: list[Card | str], with_use: bool) -> None:
         self._child = child = await asyncio.create_subprocess_exec(
             *python.command("gpufence.node.surveyor", *["--use"] * with_use),
             stdin=asyncio.subprocess.DEVNULL,
@@ -95,9 +97,32 @@ class Surveyor:
         assert child.stdout
         async for line in child.stdout:
             if line.startswith(b"{"):  # the library prints warnings of its own
-                lines.append(json.loads(line))
+                said.append(_decode(line))
         if await child.wait():
-            lines.append({"failure": f"NVML crashed, with status {child.returncode}"})
+            said.append(f"NVML crashed, with status {child.returncode}")
+
+
+def _decode(line: bytes) -> Card | str:
+    """A card, or a failure."""
+    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+        message = json.loads(line)
+        if "failure" in message:
+            return str(message["failure"])
+        if _is_sound(card := _card(**message["card"])):
+            return card
+    return f"cannot read NVML's answer {line.decode(errors='replace').strip()[:200]!r}"
+
+
+def _is_sound(card: Card) -> bool:
+    instances = card.instances or ()
+    uuids = [card.uuid, *(each.uuid for each in instances)]
+    numbers = [card.minor, card.used_bytes or 0, *(n for each in instances for n in each[:2])]
+    numbers += (n for each in card.processes for n in (each.pid, each.gi or 0, each.ci or 0))
+    return (
+        isinstance(card.address, str)
+        and all(map(_UUID.fullmatch, uuids))
+        and all(type(number) is int and number >= 0 for number in numbers)
+    )
 
 
 def _card(instances: list[list[Any]] | None, processes: list[list[Any]], **rest: Any) -> Card:

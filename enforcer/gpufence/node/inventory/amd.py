@@ -21,7 +21,7 @@ _UNREADABLE = f"its node in /{_TOPOLOGY} cannot be read; is root in exempt_users
 
 def generation(root: Path) -> str | None:
     with contextlib.suppress(OSError):
-        return (root / _TOPOLOGY / "generation_id").read_text()
+        return (root / _TOPOLOGY / "generation_id").read_text(errors="replace")
     return None
 
 
@@ -69,7 +69,7 @@ def _properties(folder: Path) -> dict[str, int] | None:
         text = (folder / "properties").read_text(errors="replace")
     except OSError:
         return None
-    return {key: int(value) for key, value in re.findall(r"^(\w+) (\d+)$", text, re.M)}
+    return {key: int(value) for key, value in re.findall(r"^(\w+) ([0-9]{1,20})$", text, re.M)}
 
 
 def _address(node: dict[str, int], adapter: Adapter | None) -> str:

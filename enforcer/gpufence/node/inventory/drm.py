@@ -9,7 +9,8 @@ from typing import NamedTuple
 from ... import files
 from ...gpu import DeviceFile, pci_address
 
-_NODE = re.compile(r"(card|renderD)\d+")
+_NODE = re.compile(r"(card|renderD)[0-9]+")
+_NUMBERS = re.compile(rb"([0-9]{1,4}):([0-9]{1,6})\s*")
 
 
 class Adapter(NamedTuple):
@@ -24,10 +25,11 @@ def read_adapters(root: Path) -> list[Adapter]:
     names = sorted(files.names_in(directory))
     owners: dict[str, list[DeviceFile]] = {}
     for name in filter(_NODE.fullmatch, names):
-        with contextlib.suppress(OSError, ValueError):  # it has just gone
+        with contextlib.suppress(OSError):  # it has just gone
             owner = os.path.basename(os.readlink(f"{directory}/{name}/device"))
-            major, minor = map(int, files.read(f"{directory}/{name}/dev").split(b":"))
-            owners.setdefault(owner, []).append(DeviceFile(f"/dev/dri/{name}", major, minor))
+            if numbers := _NUMBERS.fullmatch(files.read(f"{directory}/{name}/dev")):
+                file = DeviceFile(f"/dev/dri/{name}", int(numbers[1]), int(numbers[2]))
+                owners.setdefault(owner, []).append(file)
     # Such as card0-DP-1. An accelerator in a virtual machine has a virtual one.
     screens = (name for name in names if re.match(r"card\d+-(?!Writeback|Virtual)", name))
     with_screens = {f"/dev/dri/{name.partition('-')[0]}" for name in screens}

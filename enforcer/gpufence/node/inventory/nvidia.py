@@ -17,13 +17,14 @@ LAST_GPU_MINOR = 253  # 254 and 255 are nvidia-modeset and nvidiactl, which ever
 
 _GPUS = "{}/proc/driver/nvidia/gpus"
 _DRIVER_NAMES = ("nvidia", "nvidia-frontend")  # from driver 545 on, and before
+_MINOR = re.compile(r"[0-9]{1,7}")
 _UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
 
 
 def character_majors(root: Path) -> dict[str, int]:
     """By whole names: nvidia-caps-imex-channels can come before nvidia-caps."""
     section = files.read_text(f"{root}/proc/devices").partition("Block devices:")[0]
-    found = re.findall(r"^ *(\d+)\s+(nvidia\S*)\s*$", section, re.M)
+    found = re.findall(r"^ *([0-9]{1,4})[ \t]+(nvidia\S*)[ \t]*$", section, re.M)
     return {name: int(number) for number, name in reversed(found)}
 
 
@@ -79,7 +80,8 @@ def _read_gpu(root: Path, address: str, major: int, index: int, survey: Survey) 
     lines = (line.partition(":") for line in text.splitlines())
     fields = {key.strip(): value.strip() for key, _, value in lines}
     uuid = fields["GPU UUID"] if _UUID.fullmatch(fields.get("GPU UUID", "")) else None
-    minor = int(number) if (number := fields.get("Device Minor", "")).isdecimal() else None
+    number = _MINOR.fullmatch(fields.get("Device Minor", ""))
+    minor = int(number[0]) if number else None
     if card := survey.card(address, uuid, minor):
         uuid, minor = card.uuid, card.minor
     if "Yes" in (fields.get("GPU Excluded"), fields.get("Blacklisted")):
