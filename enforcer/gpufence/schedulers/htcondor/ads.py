@@ -15,7 +15,8 @@ Ad = Mapping[str, Any]  # attribute names in lower case
 
 
 def find_slot(slots: Sequence[Ad], name: str) -> Ad | None:
-    found = [ad for ad in slots if str(ad.get("name")).partition("@")[0] == name]
+    named = (ad for ad in slots if isinstance(ad.get("name"), str))
+    found = [ad for ad in named if ad["name"].partition("@")[0] == name]
     if len(found) > 1:
         raise SchedulerError(f"the startd lists {len(found)} slots named {name}")
     return found[0] if found else None

@@ -20,6 +20,7 @@ MACRO_PREFIX = "GPUFENCE_OFFLINE_"
 _RECONFIG_SECONDS = 15
 _POLL_SECONDS = 0.2
 _PLAIN_ID = re.compile(r"[\w./:-]+", re.ASCII)
+_LINE = re.compile(rf"^({MACRO_PREFIX}\d{{1,9}}) = ([\w./:,-]*)$", re.ASCII | re.M)
 
 
 def is_on_file(startd: Startd) -> bool:
@@ -63,7 +64,7 @@ def _read() -> dict[str, str]:
         text = paths.HTCONDOR_OFFLINE.read_text(errors="replace")
     except FileNotFoundError:
         return {}
-    return dict(re.findall(rf"^({MACRO_PREFIX}\d+) = (.*)$", text, re.M))
+    return dict(_LINE.findall(text))
 
 
 def _write(startd: Startd, ids: str | None) -> None:
