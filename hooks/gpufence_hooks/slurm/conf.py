@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..link import printable
 from . import SlurmError
 
 # A hook takes no arguments, so the site's own program is named in a comment. That way it travels
@@ -13,7 +14,7 @@ CHAIN_MARK = "#gpufence-chain"
 _DEEPEST_INCLUDE = 16
 _COMMENT = re.compile(r"(?<!\\)#.*")
 _INCLUDE = re.compile(r"\s*include\s+(\S+)\s*", re.I)
-_SETTING = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
+_SETTING = re.compile(r'\b(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
 
 
 class Conf:
@@ -41,7 +42,7 @@ class Conf:
 
     def _read(self, path: Path, directory: Path, depth: int) -> None:
         if not depth:
-            raise SlurmError(f"{path} includes itself")
+            raise SlurmError(f"{printable(str(path))} includes itself")
         for line in _lines(path):
             if line.startswith(CHAIN_MARK):
                 key, _, program = line.removeprefix(CHAIN_MARK).partition("=")
@@ -57,8 +58,9 @@ class Conf:
 def _lines(path: Path) -> Iterator[str]:
     try:
         text = path.read_text(errors="surrogateescape")
-    except OSError as error:
-        raise SlurmError(f"cannot read {path}: {error.strerror}") from error
+    except (OSError, ValueError) as error:  # the second is for a NUL in the name
+        cause = getattr(error, "strerror", error)
+        raise SlurmError(f"cannot read {printable(str(path))}: {cause}") from error
     begun = ""
     for line in text.split("\n"):
         if line.lstrip().startswith(CHAIN_MARK):
@@ -70,3 +72,4 @@ def _lines(path: Path) -> Iterator[str]:
         else:
             yield begun
             begun = ""
+    yield begun  # the last line can end in a backslash

@@ -29,7 +29,7 @@ class NodeState(NamedTuple):
             return found[1].strip() if found else ""
 
         flags = frozenset(re.findall(r"[A-Z_]+", field("State").partition(" ")[0]))
-        reason = re.sub(r" \[[^\[]*@[^\[]*\]$", "", field("Reason"))
+        reason = re.sub(r" \[[^\[@]*@[^\[]*\]$", "", field("Reason"))
         return cls(flags, reason, bool(re.search(r"(^|,)gpu:", field("Gres"), re.I)))
 
     @property

@@ -16,6 +16,7 @@ _NAMES = ("slurmd", "slurmd-wlm")  # the second is Debian's
 _CONFIGLESS = Path("/run/slurm/conf/slurm.conf")
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
 _FLAGS = re.compile(r"-([bcCDGhMsvVZ]*)(?:([dfLnN])(.*))?")
+_VERSION = re.compile(r"(?<![0-9])([0-9]{1,4})\.([0-9]{1,4})(?![0-9])")
 _TOOL_SECONDS = 15
 
 
@@ -81,8 +82,8 @@ class Slurmd(NamedTuple):
 
 
 def parse_version(text: str) -> Version:
-    if not (found := re.search(r"(\d+)\.(\d+)", text)):
-        raise SlurmError(f"cannot tell Slurm's version from {text.strip()!r}")
+    if not (found := _VERSION.search(text)):
+        raise SlurmError(f"cannot tell Slurm's version from {text.strip()[:200]!r}")
     return int(found[1]), int(found[2])
 
 
@@ -131,7 +132,8 @@ def _inspect(pid: int) -> Slurmd | None:
 
 def _options(arguments: list[str]) -> dict[str, str]:
     found = {}
-    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+    pairs = zip(arguments, [*arguments[1:], ""], strict=False)
+    for argument, following in pairs:
         if argument.startswith("--"):
             name, has_value, value = argument.partition("=")
             found[name] = value if has_value else following
@@ -139,6 +141,8 @@ def _options(arguments: list[str]) -> dict[str, str]:
             found.update({f"-{letter}": "" for letter in flags[1]})
             if flags[2]:
                 found[f"-{flags[2]}"] = flags[3] or following
+                if not flags[3]:
+                    next(pairs, None)  # a value, even if it looks like an option
     return found
 
 

@@ -2,6 +2,7 @@
 
 import re
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,7 +22,9 @@ _FIELDS = (
 _LIVE_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
 _ASKS_FOR_A_SHARE = re.compile(rf"(?:^|,)(?:gres[/:])?(?:{'|'.join(SHARED_KINDS)})\b")
 _DETAIL = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=\d+ GRES=(.*)$", re.M)
-_GRES = re.compile(r"(\w+)(?::[^:(),]*)*?(?::(\d+)[KMG]?)?(?:\(([^()]*)\))?(?:,|$)")
+_NUMBER = re.compile(r"[0-9]{1,10}")
+_GRES_ENTRY = re.compile(r"(?:[^,()]|\([^()]*\))+")
+_GRES = re.compile(r"[^:(]+(?::[^:(]*)*?(?::([0-9]{1,18})[KMG]?)?(?:\(([^()]*)\))?")
 
 
 @dataclass(frozen=True)
@@ -95,9 +98,9 @@ class Controller:
 
 def parse_queue(output: str) -> list[Record]:
     records = []
-    for line in output.splitlines():
+    for line in filter(None, output.split("\n")):
         fields = line.removesuffix("|").split("|")
-        if len(fields) != len(_FIELDS) or not (fields[0] + fields[3]).isdecimal():
+        if len(fields) != len(_FIELDS) or not all(_NUMBER.fullmatch(fields[at]) for at in (0, 3)):
             raise SchedulerError(f"cannot read squeue's line {line[:200]!r}")
         job_id, own_name, state, uid, user, nodes, *requests = fields
         shares = any(map(_ASKS_FOR_A_SHARE.search, requests))
@@ -117,15 +120,25 @@ def parse_job_use(text: str, node: str) -> Use | None:
 def parse_use(text: str) -> Use:
     """Such as gpu:a100:2(IDX:0,2),shard:3(0/4,3/4)."""
     count, whole, shared, has_positions = 0, set[int](), set[int](), True
-    for kind, number, detail in _GRES.findall(text.replace(":(null)", "")):
+    for kind, number, detail in _gpu_entries(text):
         positions = _positions(detail)
-        if kind.lower() in SHARED_KINDS:
+        if kind in SHARED_KINDS:
             shared |= positions
-        elif kind.lower() == "gpu":
+        else:
             amount = int(number) if number else len(positions)
             count, whole = count + amount, whole | positions
             has_positions = has_positions and len(positions) == amount
     return Use(count, frozenset(whole) if has_positions else None, frozenset(shared))
+
+
+def _gpu_entries(text: str) -> Iterator[tuple[str, str, str]]:
+    """Kind, count and detail. A site names its other kinds, and my-gpu is not gpu."""
+    for entry in _GRES_ENTRY.findall(text.replace(":(null)", "")):
+        kind = re.split("[:(]", entry.removeprefix("gres/"), maxsplit=1)[0].lower()
+        if kind in ("gpu", *SHARED_KINDS):
+            if not (found := _GRES.fullmatch(entry)):
+                raise SchedulerError(f"cannot read Slurm's GRES {entry[:100]!r}")
+            yield kind, found[1] or "", found[2] or ""
 
 
 def _positions(detail: str) -> set[int]:
@@ -133,7 +146,7 @@ def _positions(detail: str) -> set[int]:
         ranges = detail.removeprefix("IDX:")
         return set() if ranges == "N/A" else set(map(int, hostlist.numbers(ranges)))
     shares = detail.split(",")
-    return {at for at, share in enumerate(shares) if re.fullmatch(r"[1-9]\d*/\d+", share)}
+    return {at for at, share in enumerate(shares) if re.fullmatch(r"[1-9][0-9]*/[0-9]+", share)}
 
 
 def _node_field(text: str, name: str) -> Use:

@@ -13,7 +13,8 @@ from . import hostlist
 
 SHARED_KINDS = ("shard", "mps")
 
-_RECORD = re.compile(r"\bGres Name=(\S+) Type=\S+ Count=(\d+) (?:.*?\bFile=(\S+))?")
+_RECORD = re.compile(r"\bGres Name=(\S+)(.*)")
+_FIELDS = re.compile(r" Type=\S+ Count=([0-9]{1,20})(?: (?:.*?\bFile=(\S+))?|$)")
 
 
 class DeviceList(NamedTuple):
@@ -25,10 +26,18 @@ def parse(output: str) -> DeviceList:
     """What `slurmd -G` prints. Its Index= is only the end of a file's name."""
     positions: list[list[str]] = []
     can_share = False
-    for kind, count, pattern in _RECORD.findall(output):
+    for kind, rest in _RECORD.findall(output):
+        if kind.lower() not in ("gpu", *SHARED_KINDS):
+            continue
+        # To pass over it would give its position to the next GPU.
+        if not (fields := _FIELDS.match(rest)):
+            raise SchedulerError(f"cannot read slurmd -G's record {(kind + rest)[:200]!r}")
+        count, pattern = fields.groups()
         can_share = can_share or (kind.lower() in SHARED_KINDS and int(count) > 0)
         if kind.lower() != "gpu" or not pattern:
             continue
+        if "\0" in pattern:
+            raise SchedulerError(f"slurmd -G names the file {pattern[:200]!r}")
         files = hostlist.expand(pattern)
         if int(count) == len(files):
             positions += ([file] for file in files)

@@ -1,23 +1,28 @@
 """Slurm's way to write many names at once: n[1-2,07],login."""
 
 import itertools
+import math
 import re
+from collections.abc import Iterator
 
 from ...errors import SchedulerError
 
 _MOST_NAMES = 4096
+_MOST_PARTS = 64 * _MOST_NAMES
+_MOST_DIGITS = 9
 _ENTRY = re.compile(r"(?:[^,\[\]]|\[[\d,-]+\])+", re.ASCII)
-_RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?", re.ASCII)
+_RANGE = re.compile(rf"(\d{{1,{_MOST_DIGITS}}})(?:-(\d{{1,{_MOST_DIGITS}}}))?", re.ASCII)
 
 
 def expand(text: str) -> list[str]:
     """For a node's devices. A job's nodes can be too many."""
     names: list[str] = []
     for parts in _entries(text):
-        choices = [numbers(part) if at % 2 else [part] for at, part in enumerate(parts)]
-        names += map("".join, itertools.islice(itertools.product(*choices), _MOST_NAMES))
-        if len(names) >= _MOST_NAMES:
+        count = math.prod(sum(map(len, _ranges(part))) for part in parts[1::2])
+        if len(names) + count >= _MOST_NAMES or count * len(parts) > _MOST_PARTS:
             raise _malformed(text)
+        choices = [numbers(part) if at % 2 else [part] for at, part in enumerate(parts)]
+        names += map("".join, itertools.product(*choices))
     return names
 
 
@@ -42,15 +47,25 @@ def _entries(text: str) -> list[list[str]]:
 
 
 def _matches(parts: list[str], name: str) -> bool:
-    if len(parts) == 1 or not name.startswith(parts[0]):
-        return parts == [name]
-    rest, ranges = name.removeprefix(parts[0]), _ranges(parts[1])
-    starts = itertools.takewhile(str.isdecimal, itertools.accumulate(rest))
-    return any(
-        any(int(digits) in each and digits == f"{int(digits):0{width}}" for each, width in ranges)
-        and _matches(parts[2:], rest.removeprefix(digits))
-        for digits in starts
-    )
+    """Where brackets adjoin, digits can be split many ways. So it keeps every place reached."""
+    ends = {0}
+    for at, part in enumerate(parts):
+        if not ends:
+            return False
+        if at % 2:
+            ranges = _ranges(part)
+            ends = {end for start in ends for end in _ends_of_numbers(name, start, ranges)}
+        else:
+            ends = {start + len(part) for start in ends if name.startswith(part, start)}
+    return len(name) in ends
+
+
+def _ends_of_numbers(name: str, start: int, ranges: list[tuple[range, int]]) -> Iterator[int]:
+    starts = itertools.accumulate(name[start : start + _MOST_DIGITS])
+    for digits in itertools.takewhile(str.isdecimal, starts):
+        number = int(digits)
+        if any(number in each and digits == f"{number:0{width}}" for each, width in ranges):
+            yield start + len(digits)
 
 
 def _ranges(text: str) -> list[tuple[range, int]]:
