@@ -72,18 +72,22 @@ class Btf:
         name = struct_name.encode()
         if name not in self._structs:
             self._read_on(f"struct {struct_name}", name=name)
-        return dict(self._members(self._type(self._structs[name]), 0, ()))
+        return dict(self._members(self._structs[name]))
 
-    def _members(self, parent: _Type, base: int, via: tuple[int, ...]) -> Iterator[tuple[str, int]]:
-        body = self._records[parent.body : parent.body + parent.members * _MEMBER.size]
-        for name, type_id, bits in _MEMBER.iter_unpack(body):
-            offset = base + (bits & 0xFFFFFF if parent.has_bitfields else bits) // 8
-            if name:
-                yield self._name(name).decode(errors="replace"), offset
-            elif type_id and type_id not in via:
-                inner = self._type(type_id)
-                if inner.kind in (_STRUCT, _UNION):
-                    yield from self._members(inner, offset, (*via, type_id))
+    def _members(self, struct_id: int) -> Iterator[tuple[str, int]]:
+        # Each type once: C allows no name twice in a struct, so only damage repeats one.
+        pending, seen = [(self._type(struct_id), 0)], {0, struct_id}
+        while pending:
+            parent, base = pending.pop()
+            body = self._records[parent.body : parent.body + parent.members * _MEMBER.size]
+            for name, type_id, bits in _MEMBER.iter_unpack(body):
+                offset = base + (bits & 0xFFFFFF if parent.has_bitfields else bits) // 8
+                if name:
+                    yield self._name(name).decode(errors="replace"), offset
+                elif type_id not in seen:
+                    seen.add(type_id)
+                    if (inner := self._type(type_id)).kind in (_STRUCT, _UNION):
+                        pending.append((inner, offset))
 
     def _type(self, type_id: int) -> _Type:
         if type_id >= len(self._starts):
@@ -111,4 +115,6 @@ class Btf:
             starts.append(at)
 
     def _name(self, offset: int) -> bytes:
-        return self._names[offset : self._names.find(b"\0", offset)]
+        if (end := self._names.find(b"\0", offset)) < 0:
+            raise BpfError("the kernel's BTF has a name with no end")
+        return self._names[offset:end]
