@@ -70,8 +70,25 @@ class Gpu:
             if record.get(name) is not None
         }
         for name, kind in (("mig", Mig), ("amd", Amd)):
-            tuples[name] = record.get(name) and kind(*record[name])
-        return cls(**(record | tuples))
+            tuples[name] = None if record.get(name) is None else kind(*record[name])
+        gpu = cls(**(record | tuples))
+        if not gpu._is_well_typed():
+            raise TypeError("a GPU has a field of the wrong type")
+        return gpu
+
+    def _is_well_typed(self) -> bool:
+        """Admins mend quarantines.json by hand."""
+        files = (*self.drm, *(self.capabilities or ()))
+        texts: list[object] = [self.address, *(each.path for each in files)]
+        numbers: list[object] = [self.major, *(number for each in files for number in each.device)]
+        numbers += (*(self.mig or ())[1:], *(self.amd or ()))
+        texts_or_none = (self.uuid, self.problem, self.mig and self.mig.parent_uuid)
+        return (
+            all(isinstance(each, str) for each in texts)
+            and all(isinstance(each, int) for each in numbers)
+            and all(isinstance(each, str | None) for each in texts_or_none)
+            and all(isinstance(each, int | None) for each in (self.index, self.minor))
+        )
 
     @property
     def id(self) -> str:

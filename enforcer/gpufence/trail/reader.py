@@ -4,26 +4,35 @@ import contextlib
 import heapq
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from .. import gpulist, paths
 from ..errors import GpufenceError, UnusableGpuError, warn
-from ..gpu import Gpu
+from ..gpu import Gpu, Mig
 from . import FORMAT, MOST_LINE_BYTES, PARTS, Record, moment, part
 
-_TYPES = {
-    "format": int,
-    "time": str,
-    "event": str,
-    "message": str,
-    "gpus": list,
-    "quarantined": list,
-    "count": int,
-    "seconds": float,
+_TEXT_OR_NONE = (str, type(None))
+_TYPES: dict[str, tuple[type, ...]] = {
+    "format": (int,),
+    "time": (str,),
+    "event": (str,),
+    "message": (str,),
+    "gpus": (list,),
+    "quarantined": (list,),
+    "count": (int,),
+    "seconds": (float,),
+    "by_admin": (bool,),
+    "user": _TEXT_OR_NONE,
+    "since": _TEXT_OR_NONE,
 }
 _NEEDED = {"format", "time", "event", "message"}
+_MIG_KEYS = set(Mig._fields)
+# As `stamp` writes it, so that it sorts as text, and in years that every time zone can show.
+_STAMP = re.compile(r"[1-8]\d{3}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z", re.ASCII)
+_JSON = json.JSONDecoder(parse_constant=int)  # which refuses NaN: `log --json` must print JSON
 
 
 def read(since: str = "", with_denials: bool = True) -> Iterator[Record]:
@@ -59,17 +68,35 @@ def _read_file(file: BinaryIO) -> Iterator[Record]:
 
 def _decode(line: bytes, name: str) -> Record | None:
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-        record: Record = json.loads(line)
+        record: Record = _JSON.decode(line.decode())
         if record["format"] > FORMAT:
             raise GpufenceError(
                 f"{name} has format {record['format']}, from a newer gpufence; this one reads "
                 f"format {FORMAT}"
             )
-        is_typed = all(type(record[key]) is _TYPES[key] for key in _TYPES.keys() & record.keys())
-        names_gpus = all(type(gpu["id"]) is str for gpu in record.get("gpus", ()))
-        if record.keys() >= _NEEDED and is_typed and names_gpus and moment(record["time"]):
+        if _is_sound(record):
             return record
     return None
+
+
+def _is_sound(record: Record) -> bool:
+    """In every field that `log` computes with. It may raise instead."""
+    stamps = [record["time"], *([] if record.get("since") is None else [record["since"]])]
+    return (
+        record.keys() >= _NEEDED
+        and all(type(record[key]) in _TYPES[key] for key in _TYPES.keys() & record.keys())
+        and all(_STAMP.fullmatch(each) and moment(each) for each in stamps)
+        and 0 <= record.get("count", 0) < 2**64
+        and all(map(_names_a_gpu, record.get("gpus", ())))
+    )
+
+
+def _names_a_gpu(gpu: Record) -> bool:
+    if type(gpu["id"]) is not str:
+        return False
+    if "mig" not in gpu:
+        return True
+    return "pci_address" in gpu and type(gpu["mig"]) is dict and gpu["mig"].keys() >= _MIG_KEYS
 
 
 def concerning(entry: str, present: Sequence[Gpu]) -> Callable[[Record], bool]:

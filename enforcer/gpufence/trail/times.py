@@ -6,7 +6,7 @@ from datetime import date, datetime, time, timedelta
 
 from ..errors import GpufenceError
 
-_AGO = re.compile(r"-?(\d{1,7}(?:\.\d+)?) *([a-z]+?)s?(?: ago)?")
+_AGO = re.compile(r"-?(\d{1,7}(?:\.\d+)?) *(?!ms)([a-z]+?)s?(?: ago)?")  # ms is no plural of m
 _UNITS = {
     **dict.fromkeys(("s", "sec", "second"), 1),
     **dict.fromkeys(("m", "min", "minute"), 60),
@@ -31,7 +31,7 @@ def _parse(text: str, now: float) -> float:
         return now
     if text.startswith("@"):
         return float(text[1:])
-    if (ago := _AGO.fullmatch(text)) and ago[2] in _UNITS and not text.endswith("ms"):
+    if (ago := _AGO.fullmatch(text)) and ago[2] in _UNITS:
         return now - float(ago[1]) * _UNITS[ago[2]]
     day, _, clock = text.partition(" ")
     if day in _DAYS_AGO:
