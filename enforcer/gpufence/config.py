@@ -3,8 +3,11 @@
 import codecs
 import difflib
 import json
+import os
 import re
+import stat
 import sys
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +24,11 @@ else:
 MAX_SECONDS = 86400
 
 _MOST_LOG_MEGABYTES = 4096
+_MOST_BYTES = 1024 * 1024
+_MOST_QUOTED = 200
+_PASTED = ("Pi", "Pf", "Zs", "Zl", "Zp", "Cf")  # Unicode's quotes, spaces and invisible marks
+# tomllib takes quadratic time and memory over the parts of a key.
+_ENDLESS_KEY = re.compile(r"^(?:[^.=#,\n]*\.){1000}", re.M)
 _USER_NAME = re.compile(r"(?!\d+$)[^\s,;:]+")
 
 
@@ -90,8 +98,7 @@ _KEYS: dict[str, tuple[Callable[[object], bool], str]] = {
 def load(path: Path) -> Config:
     """The defaults, if there is no such file."""
     try:
-        text = _decode(path.read_bytes())
-        return _from_table(tomllib.loads(text))
+        return _from_table(_parse(_decode(_read(path))))
     except OSError as error:
         if isinstance(error, FileNotFoundError) and not path.is_symlink():
             return Config()
@@ -99,17 +106,21 @@ def load(path: Path) -> Config:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise ConfigError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path}: {error}{_quote_line(text, str(error))}") from error
+    except RecursionError as error:
+        raise ConfigError(f"{path}: a value or a key is nested too deeply") from error
+    except ValueError as error:  # from int() and repr()
+        raise ConfigError(f"{path}: a number has too many digits") from error
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error
 
 
 def asks_for_audit(path: Path) -> bool:
     """Whatever else is wrong with the file."""
-    return bool(
-        re.search(rb"""^[ \t\xef\xbb\xbf]*mode\s*=\s*["']audit["']""", path.read_bytes(), re.M)
-    )
+    try:
+        text = _decode(_read(path), errors="replace")
+    except ConfigError:
+        return False
+    return bool(re.search(r"""^[ \t\ufeff]*mode\s*=\s*["']audit["']""", text, re.M))
 
 
 def as_table(config: Config) -> dict[str, Any]:
@@ -131,16 +142,56 @@ def changes(old: Config, new: Config) -> list[str]:
     return [as_line(key, after) for key, before, after in values if before != after]
 
 
-def _decode(data: bytes) -> str:
+def _read(path: Path) -> bytes:
+    # Without the flag, opening a pipe would wait for a writer.
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        os.set_blocking(file.fileno(), True)
+        data = file.read(_MOST_BYTES + 1)
+        if not data and stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
+            raise ConfigError("it is a pipe, and nothing writes to it; use a file")
+    if len(data) > _MOST_BYTES:
+        raise ConfigError(f"it is larger than {_MOST_BYTES >> 20} MiB; is it the right file?")
+    return data
+
+
+def _decode(data: bytes, errors: str = "strict") -> str:
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _quote_line(text: str, complaint: str) -> str:
-    number = re.search(r"at line (\d+)", complaint)
-    lines = text.split("\n")[int(number[1]) - 1 :] if number else []
-    return f": {lines[0].strip()[:100]}" if lines else ""
+def _parse(text: str) -> dict[str, Any]:
+    if "\0" in text:
+        line = text.partition("\0")[0].count("\n") + 1
+        raise ConfigError(f"line {line} has a NUL byte, as UTF-16 has; save the file as UTF-8")
+    if _ENDLESS_KEY.search(text):
+        raise ConfigError("a key is nested too deeply")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(_explain(text, str(error))) from error
+
+
+def _explain(text: str, complaint: str) -> str:
+    """tomllib's words, with the line, and with the cause where that is hard to see."""
+    number = re.search(r"at line (\d+), column \d+\)$", complaint)
+    line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip("\n").split("\n")[-1]
+    # Word processors and web pages bring curly quotes, and spaces that are none.
+    odd = (c for c in line.partition("#")[0] if unicodedata.category(c) in _PASTED and c != " ")
+    if char := next(odd, None):
+        cause = f"; retype its U+{ord(char):04X} ({unicodedata.name(char, 'unnamed').lower()})"
+    else:
+        cause = "; the key is given twice" if complaint.startswith("Cannot overwrite") else ""
+    line = line.strip(" \t")[:100]
+    return f"{complaint[:_MOST_QUOTED]}{cause}{': ' * bool(line)}{line}"
+
+
+def _quote(value: object) -> str:
+    """Both ends of a long one."""
+    text = repr(value)
+    if len(text) <= 2 * _MOST_QUOTED:
+        return text
+    return f"{text[:_MOST_QUOTED]}...{text[-_MOST_QUOTED:]}"
 
 
 def _from_table(table: Mapping[str, Any]) -> Config:
@@ -153,10 +204,10 @@ def _from_table(table: Mapping[str, Any]) -> Config:
     fields: dict[str, Any] = {}
     for key, value in settings.items():
         if key not in _KEYS:
-            raise ConfigError(f"unknown key {key!r}{_suggestion(key)}")
+            raise ConfigError(f"unknown key {_quote(key)}{_suggestion(key)}")
         is_valid, expected = _KEYS[key]
         if not is_valid(value):
-            raise ConfigError(f"{key} must be {expected}, not {value!r}")
+            raise ConfigError(f"{key} must be {expected}, not {_quote(value)}")
         fields[_last_part(key)] = tuple(value) if isinstance(value, list) else value
     return Config(**fields)
 
