@@ -15,13 +15,38 @@
 
 #include "link.h"
 
+#define PREFIX "Gpufence"
+#define END_OF_AD "- update:true"
+
 enum { RETRY_MILLISECONDS = 500, SILENCE_SECONDS = 15, LINE_SIZE = 4096 };
+
+static bool is_inert(char character)
+{
+	return character >= ' ' && character <= '~' && strchr("\"\\$", character) == NULL;
+}
 
 static void make_inert(char *text)
 {
 	for (; *text != '\0'; text++)
-		if (*text < ' ' || *text > '~' || strchr("\"\\$", *text) != NULL)
+		if (!is_inert(*text))
 			*text = '?';
+}
+
+/* An ad's end, or any attribute of ours with a plain value: a newer daemon may have more. */
+static bool is_part_of_ad(const char *line)
+{
+	const char *value;
+
+	if (strncmp(line, PREFIX, strlen(PREFIX)) != 0)
+		return strcmp(line, END_OF_AD) == 0;
+	value = after_prefix(line + strspn(line, ALPHANUMERIC "_"), " = ");
+	if (value == NULL || *value == '\0')
+		return false;
+	if (*value != '"')
+		return value[strspn(value, ALPHANUMERIC "_.-")] == '\0';
+	for (value++; is_inert(*value);)
+		value++;
+	return strcmp(value, "\"") == 0;
 }
 
 static void publish(const char *text)
@@ -34,22 +59,24 @@ static void publish(const char *text)
 static bool relay(char *problem, size_t size)
 {
 	static struct link link;
-	const char *refusal = NULL;
+	const char *refusal;
 	char line[LINE_SIZE];
 	bool has_relayed = false;
 	int error = link_request(&link, "watch-htcondor-ad");
 
 	while (error == 0 &&
 	       (error = link_read_line(&link, SILENCE_SECONDS, line, sizeof(line))) == 0 &&
-	       (refusal = after_prefix(line, "refused ")) == NULL) {
+	       is_part_of_ad(line)) {
 		publish(line);
 		has_relayed = true;
 	}
 	link_close(&link);
-	if (refusal != NULL)
+	if (error != 0)
+		link_describe_failure(error, problem, size);
+	else if ((refusal = after_prefix(line, "refused ")) != NULL)
 		snprintf(problem, size, "%s", refusal);
 	else
-		link_describe_failure(error, problem, size);
+		snprintf(problem, size, "the daemon sent no ad, but: %.200s", line);
 	return has_relayed;
 }
 
@@ -68,7 +95,7 @@ _Noreturn void run_cron(void)
 		make_inert(problem);
 		snprintf(ad, sizeof(ad),
 			 "GpufenceReady = %s\nGpufenceMode = \"%s\"\nGpufenceProblem = \"%s\"\n"
-			 "GpufencePausedUsers = \"\"\n- update:true",
+			 "GpufencePausedUsers = \"\"\n" END_OF_AD,
 			 is_enforcing() ? "false" : "true", mode, problem);
 		if (has_relayed || strcmp(ad, last_ad) != 0)
 			publish(strcpy(last_ad, ad));

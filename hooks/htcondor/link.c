@@ -1,6 +1,7 @@
 #define _GNU_SOURCE
 #include "link.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -82,6 +83,18 @@ static void drop(struct link *link, size_t count)
 	memmove(link->buffer, link->buffer + count, link->length);
 }
 
+/* A NUL would hide the rest of the line, and other control characters would reach the job's log. */
+static int take_line(struct link *link, size_t length, char *line, size_t size)
+{
+	if (length >= size)
+		return EMSGSIZE;
+	for (size_t i = 0; i < length; i++)
+		line[i] = iscntrl((unsigned char)link->buffer[i]) ? '?' : link->buffer[i];
+	line[length] = '\0';
+	drop(link, length + 1);
+	return 0;
+}
+
 /* It waits a second at a time, so that disarm frees the jobs that a hung daemon holds up. */
 int link_read_line(struct link *link, int silence_seconds, char *line, size_t size)
 {
@@ -93,11 +106,8 @@ int link_read_line(struct link *link, int silence_seconds, char *line, size_t si
 
 		while (link->length > 0 && link->buffer[0] == ' ')
 			drop(link, 1);
-		if ((end = memchr(link->buffer, '\n', link->length)) != NULL) {
-			snprintf(line, size, "%.*s", (int)(end - link->buffer), link->buffer);
-			drop(link, (size_t)(end - link->buffer) + 1);
-			return 0;
-		}
+		if ((end = memchr(link->buffer, '\n', link->length)) != NULL)
+			return take_line(link, (size_t)(end - link->buffer), line, size);
 		if (link->length == sizeof(link->buffer))
 			return EMSGSIZE;
 

@@ -6,6 +6,7 @@
 #include <stddef.h>
 
 #define RUN_DIRECTORY "/run/gpufence"
+#define ALPHANUMERIC "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789"
 
 /* What follows the prefix, whatever its case; NULL if the text starts otherwise. */
 const char *after_prefix(const char *text, const char *prefix);

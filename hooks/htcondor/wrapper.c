@@ -185,6 +185,17 @@ static int set_visible_devices(char **arguments, char *lists)
 	return set_variable(arguments, "CUDA_VISIBLE_DEVICES", lists);
 }
 
+/* One list or two, of nothing but ids: a session's shell reads them. */
+static bool are_lists(const char *text)
+{
+	static const char characters[] = ALPHANUMERIC ",:./-";
+
+	text += strspn(text, characters);
+	if (*text == ' ')
+		text += 1 + strspn(text + 1, characters);
+	return *text == '\0';
+}
+
 /* Returns NULL if the job may start, or the reason why not. */
 static const char *fence_job(char **arguments, int patience_seconds)
 {
@@ -194,7 +205,7 @@ static const char *fence_job(char **arguments, int patience_seconds)
 
 	if (error != 0) {
 		link_describe_failure(error, reply, sizeof(reply));
-	} else if ((rest = after_prefix(reply, "fenced ")) != NULL) {
+	} else if ((rest = after_prefix(reply, "fenced ")) != NULL && are_lists(rest)) {
 		return set_visible_devices(arguments, reply + (rest - reply)) == 0 ? NULL : strerror(errno);
 	} else if (strcmp(reply, "pass") == 0) {
 		return NULL;
