@@ -66,7 +66,9 @@ def uses(draw):
     entries, whole, shared = [], set(), set()
     kinds = st.sampled_from(["gpu", "shard", "mps", "nic", "my-gpu", "v.gpu", "gpus"])
     for kind in draw(st.lists(kinds, max_size=4)):
-        name = kind + draw(st.sampled_from(["", ":a100", ":2080", ":(null)", ":h100_1g.10gb"]))
+        name = kind + draw(
+            st.sampled_from(["", ":a100", ":2080", ":(null)", ":a_1g.5gb", ":x(r)_1"])
+        )
         positions = draw(POSITIONS) - whole
         if kind == "shard":
             shares = ",".join(f"{int(at in positions)}/4" for at in range(16))
@@ -144,7 +146,7 @@ def test_the_queue_gives_its_jobs(records):
 def test_a_damaged_queue_gives_no_job_or_uid_that_it_does_not_name(text):
     with promptly(SchedulerError):
         for record in controller.parse_queue(text):
-            assert re.fullmatch("[0-9]+", record.id) and f"{record.uid}|" in text
+            assert re.fullmatch("[0-9]+", record.id) and re.search(rf"\|0*{record.uid}\|", text)
             record.runs_on("n1")
 
 

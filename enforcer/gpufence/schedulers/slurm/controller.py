@@ -24,7 +24,8 @@ _ASKS_FOR_A_SHARE = re.compile(rf"(?:^|,)(?:gres[/:])?(?:{'|'.join(SHARED_KINDS)
 _DETAIL = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=\d+ GRES=(.*)$", re.M)
 _NUMBER = re.compile(r"[0-9]{1,10}")
 _GRES_ENTRY = re.compile(r"(?:[^,()]|\([^()]*\))+")
-_GRES = re.compile(r"[^:(]+(?::[^:(]*)*?(?::([0-9]{1,18})[KMG]?)?(?:\(([^()]*)\))?")
+_GRES_TYPE = r":(?:[^:(]|\(\w*\))*"  # a model's name can have (r) or (tm) in it
+_GRES = re.compile(rf"[^:(]+(?:{_GRES_TYPE})*?(?::([0-9]{{1,18}})[KMG]?)?(?:\(([^()]*)\))?")
 
 
 @dataclass(frozen=True)
