@@ -129,7 +129,7 @@ def test_a_damaged_file_gives_only_devices_that_are_named_and_fenced(machine, ch
     assert all(0 <= number < 2**20 for each in ranges for number in each)
     for gpu in gpus:
         source = files[DEV if gpu.amd else CARD]
-        assert gpu.minor is None or re.search(rf"(?<![0-9])0*{gpu.minor}(?![0-9])", source)
+        assert gpu.minor is None or re.search(rf"(?m):\s*0*{gpu.minor}\s*$", source)
         assert all(any(each.includes(*device) for each in ranges) for device in gpu.devices)
 
 

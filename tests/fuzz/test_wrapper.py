@@ -6,6 +6,7 @@ import re
 import select
 import socket
 import subprocess
+from dataclasses import replace
 
 import pytest
 from hypothesis import example, given
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 from gpufence import gpulist, protocol
 from gpufence.errors import printable
+from gpufence.gpu import Mig
 from gpufence.model import Quarantine
 from gpufence.schedulers.htcondor import advert
 from support.node import TESTS
@@ -34,9 +36,10 @@ WELL_FORMED = re.compile(rb"pass|(?i:fenced) ([A-Za-z0-9,:./-]*)(?: ([A-Za-z0-9,
 SECONDS = 60
 
 REQUEST = protocol.FenceHtcondorJob()
+UNNAMED = replace(NODE[4], uuid=None, mig=Mig(None, 1, 0))  # it goes by its PCI address
 VARIABLES = st.builds(
     gpulist.variables,
-    st.lists(st.sampled_from(NODE), max_size=4, unique=True),
+    st.lists(st.sampled_from([*NODE, UNNAMED]), max_size=4, unique=True),
     st.sampled_from(["index", "uuid"]),
 )
 REPLIES = st.one_of(
