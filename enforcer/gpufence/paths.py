@@ -15,7 +15,7 @@ FAILURE = RUN / "failure"  # why the daemon last failed to start
 PROGRAM = RUN / "program.json"  # which program the daemon gave the guard, and what that fences
 DENIALS = RUN / "denials.json"  # the kernel's counts, as far as the audit trail has them
 UNFENCED = RUN / "unfenced"  # hooks have passed jobs through, and nobody has adopted them yet
-RUN_CGROUPS = RUN / "run-cgroups"  # made for `gpufence run`, and so ours to remove
+RUN_CGROUPS = RUN / "run-cgroups"  # made for `gpufence run` or in a Prolog, and so ours to remove
 HTCONDOR_OFFLINE = RUN / "htcondor-offline"  # included by the startd's configuration
 SLURM_SETUPS = RUN / "slurm-setups.json"  # what each slurmd loaded, which its files may not say
 

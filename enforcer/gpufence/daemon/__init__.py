@@ -30,6 +30,7 @@ from .htcondor_liaison import Liaison
 from .inspector import Inspector
 from .keeper import Keeper
 from .negotiation import Negotiator
+from .own_cgroups import OwnCgroups
 from .recovery import recover_ledger
 from .server import listening
 from .service import Service
@@ -106,9 +107,16 @@ async def _serve(config: Config, config_file: Path) -> None:
     htcondor_jobs = HtcondorJobs(
         hierarchy, keeper, htcondor, adoptions[htcondor], negotiators[htcondor], liaison
     )
-    health = SlurmHealth(keeper, slurm)
+    health, own_cgroups = SlurmHealth(keeper, slurm), OwnCgroups(hierarchy, keeper)
     slurm_jobs = SlurmJobs(
-        hierarchy, keeper, teardowns, slurm, adoptions[slurm], negotiators[slurm], health
+        hierarchy,
+        keeper,
+        teardowns,
+        own_cgroups,
+        slurm,
+        adoptions[slurm],
+        negotiators[slurm],
+        health,
     )
     denials = DenialLog(hierarchy, fence, keeper)
     settings = Settings(
@@ -116,7 +124,7 @@ async def _serve(config: Config, config_file: Path) -> None:
     )
     status = StatusReport(fence, keeper, settings, inspector, [liaison.warnings, health.warnings])
     answerers = (htcondor_jobs, slurm_jobs, liaison, status, settings, denials)
-    service = Service(hierarchy, keeper, handovers, teardowns, inspector, *answerers)
+    service = Service(hierarchy, keeper, handovers, teardowns, inspector, own_cgroups, *answerers)
 
     async def tick() -> None:
         subordinates.refresh()

@@ -22,7 +22,7 @@ from ..ledger.waiters import Admitted, Ended, Evicting, Refused, Waiter
 from ..model import Cgroup, Lease, ProcessId
 from ..node import processes
 from ..node.cgroups import Hierarchy
-from ..node.members import find_daemon, members
+from ..node.members import find_daemon, find_stranger, members
 from ..schedulers import Scheduler, job_members
 from .chronicle import chronicle
 from .events import exit_of, first_exit_of, in_background
@@ -174,15 +174,15 @@ class Handovers:
             raise RefusedError(f"cgroup {cgroup.path} is gone")
         if lease.enforced and (lost := next((gpu for gpu in lease.gpus if gpu.problem), None)):
             raise UnusableGpuError(f"cannot lease {lost} to job {lease.name}: {lost.problem}")
-        present = members(self._hierarchy, cgroup)
-        leftovers = set(filter(processes.is_dying, present))
-        if (scheduler := self._schedulers.get(lease.origin)) and lease.enforced and lease.gpus:
-            for process in set(present) - leftovers:
-                if scheduler.owner_of(process) != lease.owner and processes.is_alive(process):
-                    raise RefusedError(
-                        f"{processes.describe(process)}, which is no part of {lease}, is in its "
-                        f"cgroup {cgroup.path} and would get its GPUs"
-                    )
+        scheduler = self._schedulers.get(lease.origin)
+        if scheduler and lease.owner and lease.enforced and lease.gpus:
+            owner_of = scheduler.owner_of
+            if who := find_stranger(self._hierarchy, cgroup, lambda p: owner_of(p) == lease.owner):
+                raise RefusedError(
+                    f"{who}, which is no part of {lease}, is in its cgroup {cgroup.path} and "
+                    "would get its GPUs"
+                )
+        leftovers = set(filter(processes.is_dying, members(self._hierarchy, cgroup)))
         stuck = (holder for each in self._ledger.quarantines for holder in each.holders)
         leftovers.update(h.process for h in stuck if h.dying and cgroup.contains(h.cgroup))
         return replace(lease, leftovers=tuple(sorted(leftovers)), began=time.time())

@@ -1,12 +1,13 @@
 """Has the node scanned for holders, and keeps the quarantines true to what is found."""
 
 import asyncio
+import re
 import time
 from collections.abc import Iterable
 from dataclasses import replace
 
 from ..errors import GpufenceError, describe
-from ..gpu import DeviceFile
+from ..gpu import DeviceFile, Gpu
 from ..ledger import rights
 from ..model import Holder, ProcessId, Quarantine
 from ..node import processes
@@ -21,6 +22,8 @@ from .keeper import Keeper
 
 # At rest, scans take about a thousandth of a core.
 _REST_FACTOR, _LEAST_REST_SECONDS, _MOST_REST_SECONDS = 1000, 15, 300
+_SECONDS_BETWEEN_EXITS = 1
+_COUNTS = re.compile(r"^pid \d+|, and \d+ more hold it$")
 
 
 class Inspector:
@@ -33,9 +36,9 @@ class Inspector:
         self._schedulers = list(schedulers)
         self._scanner = ScannerChild()
         self._inspections = SharedCall(self._inspect)
-        self._rests_until = 0.0
+        self._rests_until = self._follows_exits_at = 0.0
         self._exemptions: object = None  # as they were at the last scan
-        self._reported = self._without_holders()
+        self._reported = self._by_cause()
         self._watched: set[ProcessId] = set()
         self._holder_watch: asyncio.Task[None] | None = None
         keeper.after_each_commit(self._follow_ledger)
@@ -83,7 +86,7 @@ class Inspector:
         rest = max(_REST_FACTOR * self._scanner.cpu_seconds, _LEAST_REST_SECONDS)
         self._rests_until = time.monotonic() + min(rest, _MOST_REST_SECONDS)
         holders = await self._with_user_names(holders)
-        holders = [h for h in holders if processes.is_alive(h.process) and not self._is_staff(h)]
+        holders = list(filter(self._counts, holders))
         self._ledger.judge(holders, gpus, self._keeper.is_exempt)
         self.displays = rights.on_displays(
             holders, gpus, list(self._ledger), self._keeper.is_exempt
@@ -93,6 +96,15 @@ class Inspector:
         self.unreadable = [h for h in opaque if not h.dying or h.process in self._were_opaque]
         self._were_opaque = {holder.process for holder in opaque}
         return holders
+
+    def _counts(self, holder: Holder) -> bool:
+        """One that has exited since may have left the GPU to a child, which the next scan shows."""
+        if processes.is_alive(holder.process):
+            return not self._is_staff(holder)
+        is_watched = any(
+            lease.covers(holder.cgroup) for lease in self._ledger if not lease.enforced
+        )
+        return not (holder.dying or holder.opaque or is_watched or self._keeper.is_exempt(holder))
 
     def _is_staff(self, holder: Holder) -> bool:
         """slurmstepd may open every GPU for accounting, and only then move into a job's cgroup."""
@@ -132,17 +144,24 @@ class Inspector:
     async def _inspect_after(self, exit_among: Iterable[ProcessId] | None) -> None:
         if exit_among is not None:
             await first_exit_of(exit_among)
+            # A holder that keeps forking and exiting must not keep us scanning.
+            await asyncio.sleep(self._follows_exits_at - time.monotonic())
+            self._follows_exits_at = time.monotonic() + _SECONDS_BETWEEN_EXITS
         with logging_errors():
             await self.inspect()
 
-    def _without_holders(self) -> set[Quarantine]:
-        return {replace(each, holders=()) for each in self._ledger.quarantines}
+    def _by_cause(self) -> dict[tuple[Gpu, str], Quarantine]:
+        """A holder that forks gives one cause ever new pids."""
+        return {
+            (each.gpu, _COUNTS.sub("", each.reason) if each.holders else each.reason): each
+            for each in self._ledger.quarantines
+        }
 
     def _report_changes(self) -> None:
-        current = self._without_holders()
-        for each in current - self._reported:
-            chronicle.quarantined(each)
-        for gpu in {each.gpu for each in self._reported - current}:
+        current = self._by_cause()
+        for cause in current.keys() - self._reported.keys():
+            chronicle.quarantined(current[cause])
+        for gpu in {gpu for gpu, _ in self._reported.keys() - current.keys()}:
             if not self._ledger.quarantines_of(gpu):
                 chronicle.resumed(gpu)
         self._reported = current

@@ -1,6 +1,7 @@
 """What each request does, and who may make it."""
 
 import asyncio
+import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,8 +21,8 @@ from .htcondor_jobs import HtcondorJobs
 from .htcondor_liaison import Liaison
 from .inspector import Inspector
 from .keeper import Keeper
+from .own_cgroups import OwnCgroups
 from .peer import Peer
-from .run_cgroups import RunCgroups
 from .settings import Settings
 from .slurm_jobs import SlurmJobs
 from .status import StatusReport, describe_lease
@@ -36,6 +37,7 @@ class Service:
         handovers: Handovers,
         teardowns: Teardowns,
         inspector: Inspector,
+        own_cgroups: OwnCgroups,
         htcondor_jobs: HtcondorJobs,
         slurm_jobs: SlurmJobs,
         liaison: Liaison,
@@ -55,7 +57,7 @@ class Service:
         self._status = status
         self._settings = settings
         self._denials = denials
-        self._run_cgroups = RunCgroups(hierarchy, keeper)
+        self._own_cgroups = own_cgroups
 
     async def handle(self, request: protocol.Request, peer: Peer) -> Reply:
         match request:
@@ -109,8 +111,10 @@ class Service:
                 return await self._acquire(request, uid, gpus, cgroup, peer.process())
             caller, uid = peer.require_process(), request.uid
             # Below the caller's own cgroup, so that its limits and device rules still apply.
-            with self._run_cgroups.new(processes.cgroup_path(caller), request.name) as cgroup:
-                return await self._acquire(request, uid, gpus, cgroup, caller)
+            parent = processes.cgroup_path(caller).rstrip("/")
+            path = f"{parent}/gpufence-{request.name}-{secrets.token_hex(3)}"
+            with self._own_cgroups.making(path):
+                return await self._acquire(request, uid, gpus, self._hierarchy.create(path), caller)
         except (GpufenceError, OSError) as error:
             user = None if uid is None else await users.user_name(uid)
             about = {"job": request.name, "user": user, "uid": uid, "gpus": trail.of_gpus(gpus)}
@@ -153,7 +157,7 @@ class Service:
     async def _release(self, lease: Lease) -> Reply:
         kills = self._keeper.kills(lease)
         quarantines = await self._teardowns.release(lease)
-        self._run_cgroups.remove_spent()
+        self._own_cgroups.remove_spent()
         is_spared = not kills and any(map(self._hierarchy.is_populated, lease.cgroups))
         return {
             "quarantined": [f"{each.gpu}: {each.reason}" for each in quarantines],

@@ -21,6 +21,7 @@ from .events import logging_errors
 from .hardware import hardware
 from .keeper import Keeper
 from .negotiation import Negotiator
+from .own_cgroups import OwnCgroups
 from .slurm_health import SlurmHealth
 from .teardown import Teardowns
 
@@ -37,6 +38,7 @@ class SlurmJobs:
         hierarchy: Hierarchy,
         keeper: Keeper,
         teardowns: Teardowns,
+        own_cgroups: OwnCgroups,
         slurm: Slurm,
         adoption: Adoption,
         negotiator: Negotiator,
@@ -46,6 +48,7 @@ class SlurmJobs:
         self._keeper = keeper
         self._ledger = keeper.ledger
         self._teardowns = teardowns
+        self._own_cgroups = own_cgroups
         self._slurm = slurm
         self._adoption = adoption
         self._negotiator = negotiator
@@ -103,23 +106,20 @@ class SlurmJobs:
             self._keeper.catch_up()
         lease = await self._lease_of_this_run(job, path, own, hook)
         if not lease and own:
-            wanted = Lease(
-                name=job.job_id,
-                origin=self._slurm.name,
-                uid=job.uid,
-                user=await users.user_name(job.uid),
-                gpus=own,
-                shared=tuple(gpu.key for gpu in own) if await self._shares(job) else (),
-                cgroups=(self._cgroup(path, job.uid),),
-                slot=job.node,
-                job_id=job.job_id,
-            )
-            about.update(trail.of_lease(wanted))
-            try:
+            with self._own_cgroups.making(path):
+                wanted = Lease(
+                    name=job.job_id,
+                    origin=self._slurm.name,
+                    uid=job.uid,
+                    user=await users.user_name(job.uid),
+                    gpus=own,
+                    shared=tuple(gpu.key for gpu in own) if await self._shares(job) else (),
+                    cgroups=(self._cgroup(path, job.uid),),
+                    slot=job.node,
+                    job_id=job.job_id,
+                )
+                about.update(trail.of_lease(wanted))
                 lease = await self._negotiator.acquire(wanted, [hook])
-            except Exception:
-                await self._remove_if_empty(wanted.cgroups[0])
-                raise
         if lease:
             numbering.write(lease, by_position, setup, self._keeper.config.visible_devices)
 

@@ -106,6 +106,9 @@ class Hierarchy:
     def is_frozen(self, cgroup: Cgroup) -> bool:
         return "frozen 1" in self.read(cgroup, "cgroup.events")
 
+    def is_running(self, cgroup: Cgroup) -> bool:
+        return self.is_populated(cgroup) and not self.is_frozen(cgroup)
+
     def pids(self, cgroup: Cgroup) -> set[int]:
         """The processes in a cgroup and below it."""
         with self._opened(cgroup) as top:

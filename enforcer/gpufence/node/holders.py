@@ -17,7 +17,7 @@ from ..model import Holder
 from . import linux, processes
 
 _STALL_SECONDS = 1
-_MOST_PASSES = 8
+_MOST_PASSES = 32
 _MAPPED_FILE = re.compile(rb"000 (\w+:\w+ [1-9].*)")  # after the offset: filesystem, inode, path
 _MAPPING = re.compile(rb"^(\w+)-(\w+) \S+ \w+" + _MAPPED_FILE.pattern, re.M)
 _OPEN_FLAGS = re.compile(rb"^flags:\s*(\d+)", re.M)
@@ -36,18 +36,20 @@ class Scanner:
         earlier = list(self._stalled.values())
         mapped: dict[bytes, Device | None] = {}
         looks: list[_Look] = []
-        seen = {os.getpid(), *self._stalled}
-        # A holder that forks and exits during one pass shows in the next.
-        for _ in range(_MOST_PASSES):
-            fresh = [int(name) for name in os.listdir("/proc") if name.isdecimal()]
-            if not (fresh := [pid for pid in fresh if pid not in seen]):
+        seen = set(map(str, (os.getpid(), *self._stalled)))
+        # A process that exits before we have seen it may have left its descriptors to a child.
+        for number in range(_MOST_PASSES):
+            names = set(os.listdir("/proc")) - seen
+            seen |= names
+            pids = sorted(map(int, filter(str.isdecimal, names)), reverse=True)  # newest first
+            latest = self._look_at(deque(_Look(pid, devices, mapped) for pid in pids))
+            looks += latest
+            if number and not any(look.came_too_late for look in latest):
                 break
-            seen.update(fresh)
-            looks += self._look_at(deque(_Look(pid, devices, mapped) for pid in fresh))
         for look in looks:
             if look.failure:
                 raise look.failure
-        return list(filter(None, (look.holder() for look in (*earlier, *looks))))
+        return list(filter(None, (look.outcome() for look in (*earlier, *looks))))
 
     def _look_at(self, queue: "deque[_Look]") -> list["_Look"]:
         """When a thread stalls, the next one takes the queue over."""
@@ -86,6 +88,8 @@ class _Look:
         self.steps = 0
         self.done = False
         self.failure: Exception | None = None
+        self.came_too_late = False
+        self._holder: Holder | None = None
         self._wanted = wanted
         self._files = mapped  # what each mapped file is: most processes map the same ones
         self._found: list[Device] = []
@@ -104,15 +108,24 @@ class _Look:
                 if self._read_mappings(thread):
                     break
                 self._has_exiting_thread |= processes.is_exiting(thread)
+            else:
+                self.came_too_late = True
         except Exception as error:
             # One odd process must not fail the scan, which every handover waits for.
             self._is_unreadable = True
             if not isinstance(error, OSError) or error.errno in _OUR_OWN_TROUBLE:
                 self.failure = error
+        try:
+            self._holder = self._describe(self._is_unreadable)  # at once, while it is there
+        except Exception as error:
+            self.failure = error
+        self.came_too_late |= bool(self._found) and (not self._holder or self._holder.dying)
         self.done = True
 
-    def holder(self) -> Holder | None:
-        opaque = self._is_unreadable or not self.done
+    def outcome(self) -> Holder | None:
+        return self._holder if self.done else self._describe(opaque=True)
+
+    def _describe(self, opaque: bool) -> Holder | None:
         is_of_interest = self._found or opaque or self._has_exiting_thread
         process = processes.identify(self.pid) if is_of_interest else None
         if process is None:

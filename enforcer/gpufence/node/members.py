@@ -1,7 +1,8 @@
 """The processes of a cgroup: who they are, and how to kill them and nobody else."""
 
 import os
-from collections.abc import Collection, Iterable
+import time
+from collections.abc import Callable, Collection, Iterable
 
 from ..model import Cgroup, ProcessId
 from . import processes
@@ -16,9 +17,14 @@ _DAEMONS = (
     "slurmctld",
     "slurmstepd",
 )
+_FREEZE_SECONDS = 0.1  # a process that is stuck in the kernel never freezes
+_MOST_LISTINGS = 16
+
+Spare = Callable[[list[ProcessId]], Collection[ProcessId]]
 
 
 def members(hierarchy: Hierarchy, cgroup: Cgroup) -> list[ProcessId]:
+    """It can miss a process that keeps forking and exiting, so an empty list proves nothing."""
     found = [processes.identify(pid) for pid in sorted(hierarchy.pids(cgroup))]
     # A pid may have been reused between the listing and the look at its start time.
     still_listed = hierarchy.pids(cgroup) if found else set()
@@ -42,23 +48,48 @@ def root_program_name(process: ProcessId) -> str | None:
     return program.name.removesuffix("-wlm") if program else None  # as Debian names Slurm's
 
 
-def kill_all(
-    hierarchy: Hierarchy, cgroup: Cgroup, but: Collection[ProcessId] = ()
-) -> list[ProcessId]:
+def find_stranger(
+    hierarchy: Hierarchy, cgroup: Cgroup, belongs: Callable[[ProcessId], bool]
+) -> str | None:
+    """Names a process that does not belong, and is not dying, if there is one."""
+    seen: set[int] = set()
+    for _ in range(_MOST_LISTINGS):
+        if not (fresh := hierarchy.pids(cgroup) - seen):
+            return None
+        for process in filter(None, map(processes.identify, sorted(fresh))):
+            if not belongs(process) and not processes.is_dying(process):
+                return processes.describe(process)
+        seen |= fresh
+    return "a process that keeps forking"
+
+
+def kill_all(hierarchy: Hierarchy, cgroup: Cgroup) -> list[ProcessId]:
     """Returns those that have yet to die."""
-    if but or not hierarchy.write(cgroup, "cgroup.kill", "1"):
-        freeze_and_kill(hierarchy, cgroup, but)
-    return [process for process in members(hierarchy, cgroup) if process not in but]
+    if hierarchy.write(cgroup, "cgroup.kill", "1"):
+        doomed = members(hierarchy, cgroup)
+        # Before Linux 6.14, a fork that was under way can slip through.
+        if all(map(processes.is_dying, doomed)):
+            return doomed
+    return freeze_and_kill(hierarchy, cgroup)
 
 
-def freeze_and_kill(hierarchy: Hierarchy, cgroup: Cgroup, but: Collection[ProcessId] = ()) -> None:
+def freeze_and_kill(
+    hierarchy: Hierarchy, cgroup: Cgroup, spare: Spare = lambda _: ()
+) -> list[ProcessId]:
     """Also for kernels before 5.14. Frozen processes cannot fork, but SIGKILL still ends them."""
+    spared = {process.pid for process in spare(members(hierarchy, cgroup))}
+    if hierarchy.pids(cgroup) <= spared:
+        return []
+    signalled: set[ProcessId] = set()
     hierarchy.write(cgroup, "cgroup.freeze", "1")
     try:
-        signalled = set(but)
-        while fresh := set(members(hierarchy, cgroup)) - signalled:
+        deadline = time.monotonic() + _FREEZE_SECONDS
+        while hierarchy.is_running(cgroup) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        while fresh := set(now := members(hierarchy, cgroup)).difference(spare(now), signalled):
             for process in fresh:
                 processes.kill(process)
             signalled |= fresh
     finally:
         hierarchy.write(cgroup, "cgroup.freeze", "0")
+    return sorted(filter(processes.is_alive, signalled))

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from ...errors import RefusedError, SchedulerError
 from ...model import Cgroup, Gpu, Identity, Lease, ProcessId
 from ...node import processes
 from ...node.cgroups import Hierarchy
-from ...node.members import kill_all, members
+from ...node.members import freeze_and_kill
 from .. import Assignment, Job, Standing, Verdict
 from . import ads, starters
 from .startd import Startd
@@ -37,19 +38,16 @@ class Htcondor:
         return True
 
     def kill(self, lease: Lease, cgroup: Cgroup) -> list[ProcessId]:
-        present = members(self._hierarchy, cgroup)
-        own = self._without_later_jobs(present, lease)
-        if own == present:
-            return self._without_later_jobs(kill_all(self._hierarchy, cgroup), lease)
-        for process in own:
-            processes.kill(process)
-        return own
+        """Not by cgroup.kill: at any moment, HTCondor can put the next job into the same cgroup."""
+        return freeze_and_kill(self._hierarchy, cgroup, lambda found: self._later(found, lease))
 
-    def _without_later_jobs(self, present: list[ProcessId], lease: Lease) -> list[ProcessId]:
-        """HTCondor puts the next job into a cgroup that it could not remove."""
-        later = {self.owner_of(process) for process in present} - {lease.owner}
-        arrivals = [owner.started for owner in later if owner is not None]
-        return [process for process in present if not arrivals or process.started < min(arrivals)]
+    def _later(self, present: list[ProcessId], lease: Lease) -> set[ProcessId]:
+        """Those that are of a later job, or may be. One that has yet to begin has no orphans."""
+        owners = {process: self.owner_of(process) for process in present}
+        later = {each: owner for each, owner in owners.items() if owner and owner != lease.owner}
+        begun = (owner for each, owner in later.items() if not starters.is_before_its_job(each))
+        since = min((owner.started for owner in begun), default=math.inf)
+        return {*later, *(each for each in present if not owners[each] and each.started >= since)}
 
     def job_of(self, process: ProcessId) -> Job:
         """Raises RefusedError if the process is in none."""

@@ -41,6 +41,12 @@ def running_starters() -> dict[ProcessId, list[ProcessId]]:
     return jobs
 
 
+def is_before_its_job(process: ProcessId) -> bool:
+    """A starter's child becomes the wrapper, and that waits until the last lease is killed."""
+    program = processes.program(process)
+    return program is None or program.name in ("condor_starter", gpufence_hooks.HTCONDOR_WRAPPER)
+
+
 def has_successor(starter: ProcessId, startd: ProcessId, slot: str) -> bool:
     for sibling in processes.children(startd):
         if sibling.started > starter.started and _runs(sibling, "condor_starter"):

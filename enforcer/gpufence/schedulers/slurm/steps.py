@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from ...model import Cgroup, ProcessId
 from ...node import processes
 from ...node.cgroups import Hierarchy
-from ...node.members import kill_all, members, root_program_name
+from ...node.members import freeze_and_kill, kill_all, members, root_program_name
 
 SCOPE = "slurmstepd.scope"
 
@@ -20,6 +20,10 @@ _TITLE = re.compile(r"slurmstepd\S*: \[(\d+)\.")
 def node_in_scope_name(job_path: str) -> str | None:
     """Builds for several slurmds on one host put it there."""
     return PurePosixPath(job_path).parent.name.removesuffix(SCOPE).removesuffix("_") or None
+
+
+def is_job_cgroup(path: str) -> bool:
+    return PurePosixPath(path).parent.name.endswith(SCOPE)
 
 
 def may_be_narrowed(cgroup_path: str) -> bool:
@@ -89,9 +93,12 @@ def kill_job(hierarchy: Hierarchy, job: Cgroup) -> list[ProcessId]:
     doomed = []
     for part in hierarchy.descendants(job.path, 2) if hierarchy.exists(job) else ():
         if (step := _STEP.fullmatch(part.path)) and step[1] == job.path:
-            present = members(hierarchy, part)
-            spared = set(filter(is_slurms_own, present))
-            # A user's TaskEpilog can leave a process beside slurmstepd.
-            if set(present) - spared:
-                doomed += kill_all(hierarchy, part, but=spared)
+            if step[3] == "user" and not _slurms_own(members(hierarchy, part)):
+                doomed += kill_all(hierarchy, part)
+            else:  # a user's TaskEpilog can leave a process beside slurmstepd
+                doomed += freeze_and_kill(hierarchy, part, _slurms_own)
     return doomed
+
+
+def _slurms_own(present: list[ProcessId]) -> list[ProcessId]:
+    return list(filter(is_slurms_own, present))

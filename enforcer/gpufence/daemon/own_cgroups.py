@@ -1,19 +1,19 @@
-"""The cgroups that `gpufence run` gets. We make them, and remove them."""
+"""The cgroups that we make, for `gpufence run` and in Slurm's Prolog, and so must remove."""
 
 import contextlib
 import json
-import secrets
 from collections.abc import Iterator
 
 from .. import files, paths
 from ..errors import RefusedError
-from ..model import Cgroup, is_within
+from ..model import is_within
 from ..node.cgroups import Hierarchy
+from ..schedulers.slurm import steps
 from .events import logging_errors
 from .keeper import Keeper
 
 
-class RunCgroups:
+class OwnCgroups:
     def __init__(self, hierarchy: Hierarchy, keeper: Keeper) -> None:
         self._hierarchy = hierarchy
         self._ledger = keeper.ledger
@@ -24,15 +24,14 @@ class RunCgroups:
         keeper.after_each_commit(self.remove_spent)
 
     @contextlib.contextmanager
-    def new(self, parent: str, name: str) -> Iterator[Cgroup]:
+    def making(self, path: str) -> Iterator[None]:
         """It is removed once it is empty, has no lease, and the block has been left."""
-        path = f"{parent.rstrip('/')}/gpufence-{name}-{secrets.token_hex(3)}"
         self._save(self._paths | {path})  # first, so that no crash can leave one behind
         self._requested.add(path)
         try:
-            yield self._hierarchy.create(path)
+            yield
         finally:
-            self._requested.remove(path)
+            self._requested.discard(path)
             self.remove_spent()
 
     def remove_spent(self) -> None:
@@ -52,7 +51,13 @@ class RunCgroups:
             cgroup = self._hierarchy.look_up(path)
         except RefusedError:
             return True
-        return not self._hierarchy.is_populated(cgroup) and self._hierarchy.remove(cgroup)
+        if self._hierarchy.is_populated(cgroup):
+            return False
+        if steps.is_job_cgroup(path):
+            return steps.remove_if_empty(self._hierarchy, cgroup) and not self._hierarchy.exists(
+                cgroup
+            )
+        return self._hierarchy.remove(cgroup)
 
     def _save(self, cgroups: set[str]) -> None:
         files.replace(paths.RUN_CGROUPS, json.dumps(sorted(cgroups)) + "\n", 0o600)
