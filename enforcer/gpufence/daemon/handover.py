@@ -97,6 +97,7 @@ class Handovers:
         escorts: list[asyncio.Future[None]] = []
         try:
             await asyncio.sleep(0)  # requests that come together are committed together
+            self._drop_ended_ahead_of(waiter)
             self.advance()
             if not outcome.done():
                 escorts.append(asyncio.ensure_future(first_exit_of(callers)))
@@ -110,11 +111,20 @@ class Handovers:
                     escort.result()
             raise _ended_early(waiter.lease)
         finally:
-            for escort in escorts:
-                escort.cancel()
+            for each in (outcome, *escorts):
+                if not each.cancel() and not each.cancelled():
+                    each.exception()  # it came second, and asyncio would log it as forgotten
             del self._requests[waiter]
             self._ledger.withdraw(waiter)
             self.advance()
+
+    def _drop_ended_ahead_of(self, waiter: Waiter) -> None:
+        """The news of a caller's exit may still be on its way, and must cost nobody a refusal."""
+        ahead = {id(each.waiter) for each in self._ledger.obstacles_to(waiter) if each.waiter}
+        for other in (each for each in self._ledger.waiters if id(each.lease) in ahead):
+            if not all(map(processes.is_alive, self._requests[other].callers)):
+                self._ledger.withdraw(other)
+                self._requests[other].outcome.set_exception(_ended_early(other.lease))
 
     def advance(self) -> None:
         if self._is_closed or self._is_paused or not self._ledger.waiters:
