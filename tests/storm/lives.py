@@ -1,0 +1,178 @@
+"""A job's life, from the choice of its GPUs until nothing of it is left."""
+
+import asyncio
+import contextlib
+import time
+
+from .books import until
+from .jobs import MANNERS, MINORS, Job
+from .origins import Grant, Hookless, Htcondor, Run, Slurm, remove_cgroup
+from .service import insist
+
+STRAYS = "/user.slice/strays"
+
+_APPROACHES = {"free": 10, "follows": 4, "preempts": 3, "doubles": 1, "waits": 1, "shares": 2}
+_HOOK_SECONDS = {Htcondor: 0.1, Slurm: 0.5, Run: 0.8}  # a little longer than each takes
+_ADMINS_PATIENCE_SECONDS = 1
+
+
+def _weighted(random, weights):
+    return random.choices(list(weights), list(weights.values()))[0]
+
+
+class Lives:
+    def __init__(self, books):
+        self._books = books
+        self._slurm = Slurm()
+        self._origins = {Grant(): 9, Htcondor(): 8, self._slurm: 2, Run(): 1, Hookless(): 1}
+
+    async def plan(self, name, slot, random):
+        origin = _weighted(random, self._origins)
+        job = Job(self._books, name, random)
+        job.origin = origin
+        if type(origin) is not Hookless:
+            job.manner = _weighted(random, MANNERS)
+            await until(lambda: self._choose_gpus(job), "a GPU to ask for")
+        job.began = time.monotonic()
+        origin.place(job, slot)
+        self._books.enter(job)
+        return job
+
+    def _choose_gpus(self, job):
+        random, origin = job.random, job.origin
+        approach, free = _weighted(random, _APPROACHES), self._books.unclaimed(range(len(MINORS)))
+        if approach == "free":
+            job.gpus = sorted(random.sample(free, min(len(free), random.choice([1, 1, 1, 2, 3]))))
+            job.shares = origin.can_ask_for_more and random.random() < 0.2
+            return job.gpus
+        fitting = [
+            other
+            for other in self._books.jobs
+            if other.pid and other.gpus and other.may_be_ended == (approach == "follows")
+            if approach != "shares" or (other.shares and origin.can_ask_for_more)
+            if approach != "waits" or origin.can_ask_for_more
+            if approach != "preempts" or origin.can_ask_for_more or other.origin is origin
+        ]
+        if not fitting or (not free and approach != "preempts" and random.random() < 0.8):
+            return None
+        other = random.choice(fitting)
+        job.gpus = sorted({random.choice(other.gpus), *free[: random.choice([0, 0, 1])]})
+        job.shares, job.waits = approach == "shares", approach in ("waits", "follows")
+        job.preempts = approach == "preempts" and origin.can_ask_for_more
+        if approach == "preempts" and not origin.can_ask_for_more:
+            other.may_be_ended = True
+            origin.evict(other)
+        if not job.waits:
+            other.stays_for.append(job)
+        self._books.counts[f"a job {approach}"] += 1
+        return job.gpus
+
+    async def live(self, job):
+        """Until its scheduler is done with it."""
+        async with self._hook_at_risk(job):
+            await job.origin.start(job)
+        if job.pid:
+            await self._run(job)
+        else:
+            self._judge_refusal(job)
+        job.may_be_ended = True
+        async with self._hook_at_risk(job):
+            await job.origin.end(job)
+
+    async def _run(self, job):
+        random = job.random
+        self._books.counts["leases"] += bool(job.gpus)
+        self._books.counts[f"started by {job.origin}"] += 1
+        self._books.counts[f"manner: {job.manner}"] += 1
+        await asyncio.sleep(random.uniform(0, 0.1))
+        if random.random() < 0.3:
+            await until(lambda: not self._books.faults_since(time.monotonic()), "the faults to end")
+        while job.stays_for:
+            await job.stays_for.pop().is_answered.wait()
+        can_stray = job.gpus and not job.has_children and not isinstance(job.origin, Run)
+        if can_stray and random.random() < 0.03:
+            job.leave_its_lease(STRAYS)
+            self._books.counts["a holder left its lease"] += job.is_stray
+
+    @contextlib.asynccontextmanager
+    async def _hook_at_risk(self, job):
+        def kill():
+            if not job.is_stray:
+                self._books.begin_fault("hook killed")
+                job.may_be_ended = job.has_rival = True
+                job.origin.kill_hook(job)
+                self._books.end_fault("hook killed")
+
+        seconds, timer = _HOOK_SECONDS.get(type(job.origin)), None
+        if seconds and job.random.random() < 0.1:
+            timer = asyncio.get_running_loop().call_later(job.random.uniform(0, seconds), kill)
+        try:
+            yield
+        finally:
+            if timer:
+                timer.cancel()
+
+    def _judge_refusal(self, job):
+        self._books.counts["refusals"] += 1
+        if not job.has_rival and not self._faults_of(job) - {"full log disk"}:
+            self._books.violate(f"needless refusal: {job}: {job.refusal}")
+
+    def _faults_of(self, job):
+        return self._books.faults_since(job.began) - {"hook killed"}
+
+    async def pass_away(self, job):
+        """gpufence alone must end what is left of it."""
+        was_stray = job.is_stray
+        if was_stray:
+            await asyncio.sleep(job.random.uniform(0, 0.5))
+            job.is_stray = False
+            job.finish()
+        ended = time.monotonic()
+
+        async def is_gone():
+            if time.monotonic() - ended > _ADMINS_PATIENCE_SECONDS:
+                await self._follow_up(job)
+            return job.is_gone.is_set()
+
+        await until(is_gone, f"the end of {job}: left behind", seconds=60)
+        await until(lambda: self._remove_cgroup(job), f"the cgroup of {job} to empty")
+        if was_stray or self._faults_of(job):
+            await until(lambda: self._is_forgotten(job), f"the lease of {job} to go: left behind")
+        self._books.jobs.remove(job)
+
+    def _remove_cgroup(self, job):
+        """The daemon removes those that it has made."""
+        job.needs_its_cgroup = False
+        is_needed = any(o.needs_its_cgroup and o.cgroup == job.cgroup for o in self._books.jobs)
+        return is_needed or isinstance(job.origin, Run | Slurm) or remove_cgroup(job.cgroup)
+
+    async def _is_forgotten(self, job):
+        await self._follow_up(job)
+        status = await insist("status")
+        is_held = any(status["gpus"][gpu]["state"] == "quarantined" for gpu in job.gpus)
+        return not is_held and not any(_is_of(job, lease) for lease in status["leases"])
+
+    async def _follow_up(self, job):
+        """What the manual leaves to the next health check, or to the admin after a lost ledger."""
+        faults = self._faults_of(job)
+        if faults and job.origin is self._slurm:
+            await self._slurm.check_health()
+        if "damaged ledger" not in faults:
+            return
+        for lease in (await insist("status"))["leases"]:
+            if lease["origin"] != "recovered" or not _is_of(job, lease):
+                continue
+            if not isinstance(job.origin, Htcondor):  # its cgroup can be the next job's
+                await insist("release", name=lease["name"])
+                self._books.counts["the admin released a recovered lease"] += 1
+        if isinstance(job.origin, Htcondor) and not job.is_gone.is_set():
+            job.kill_by_hand()
+            self._books.counts["the admin killed the orphans of a recovered lease"] += 1
+
+
+def _is_of(job, lease):
+    if lease["origin"] != "recovered":
+        return lease["name"] == job.name
+    if job.cgroup_id:
+        return lease["name"] == f"recovered-{job.cgroup_id}"
+    return f"{lease['cgroups'][0]}/".startswith(job.cgroup + "/" * (type(job.origin) is not Run))
