@@ -2,6 +2,8 @@
 
 import sys
 
+from gpufence_hooks.text import printable as printable
+
 
 class GpufenceError(Exception):
     def __init__(self, message: str) -> None:
@@ -46,13 +48,6 @@ class SchedulerError(GpufenceError):
 
 class DaemonDownError(GpufenceError):
     """No daemon answers on the socket."""
-
-
-def printable(text: str) -> str:
-    """Jobs choose some of the text that we print. Keep it on one line, and inert."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def warn(message: str) -> None:

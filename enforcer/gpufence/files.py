@@ -23,7 +23,7 @@ def read_text(path: str | Path) -> str:
 
 
 def names_in(directory: str | Path) -> list[str]:
-    """None if it cannot be listed."""
+    """Empty if it cannot be listed."""
     try:
         return os.listdir(directory)
     except OSError:

@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from .text import printable
+
 RUN = Path("/run/gpufence")
 
 _PROTOCOL_VERSION = 1
@@ -57,11 +59,6 @@ def send(connection: socket.socket, request: bytes, timeout: float | None) -> No
     connection.settimeout(timeout)
     with contextlib.suppress(BrokenPipeError):  # it may have refused us unheard, and said why
         connection.sendall(request)
-
-
-def printable(text: str) -> str:
-    """On one line, and inert: it goes into logs, and into a drain's reason."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _decode(line: bytes) -> dict[str, Any]:

@@ -196,6 +196,18 @@ static bool are_lists(const char *text)
 	return *text == '\0';
 }
 
+/* A daemon that has not read the request, as when it is busy, refuses in JSON. */
+static const char *reason_in(char *reply)
+{
+	const char *reason = after_prefix(reply, "{\"version\": 1, \"ok\": false, \"error\": \"");
+
+	if (reason != NULL)
+		reply[reason - reply + (long)strcspn(reason, "\"")] = '\0';
+	else
+		reason = after_prefix(reply, "refused ");
+	return reason != NULL ? reason : reply;
+}
+
 /* Returns NULL if the job may start, or the reason why not. */
 static const char *fence_job(char **arguments, int patience_seconds)
 {
@@ -210,10 +222,7 @@ static const char *fence_job(char **arguments, int patience_seconds)
 	} else if (strcmp(reply, "pass") == 0) {
 		return NULL;
 	}
-	if (!is_enforcing())
-		return NULL;
-	rest = after_prefix(reply, "refused ");
-	return rest != NULL ? rest : reply;
+	return is_enforcing() ? reason_in(reply) : NULL;
 }
 
 /*

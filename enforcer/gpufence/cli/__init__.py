@@ -2,11 +2,11 @@
 
 import click
 
-from . import installation, leases, questions, setup, simulation
+from . import history, installation, leases, questions, setup, simulation
 from .failures import Group
 
 _COMMANDS = [
-    *(questions.status, questions.verify, questions.doctor, questions.log, questions.metrics),
+    *(questions.status, questions.verify, questions.doctor, history.log, questions.metrics),
     *(leases.run, leases.grant, leases.release, leases.quarantine, leases.resume),
     *(setup.daemon, setup.reload, setup.disarm, setup.integrate, setup.completion),
     *(installation.service, installation.package, simulation.sim, simulation.demo),

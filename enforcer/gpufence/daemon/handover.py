@@ -23,7 +23,7 @@ from ..model import Cgroup, Lease, ProcessId
 from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..node.members import find_daemon, find_stranger, members
-from ..schedulers import Scheduler, job_members
+from ..schedulers import Scheduler, lease_members
 from .chronicle import chronicle
 from .events import exit_of, first_exit_of, in_background
 from .keeper import Keeper
@@ -218,9 +218,7 @@ class Handovers:
 
     def _processes(self, victim: Lease) -> list[ProcessId]:
         lease = self._ledger.get(victim.name) or victim  # a restart gives it a new cgroup
-        scheduler = self._schedulers.get(lease.origin)
-        found = [p for each in lease.cgroups for p in job_members(self._hierarchy, each, scheduler)]
-        return [] if find_daemon(found) else [p for p in found if p not in lease.leftovers]
+        return lease_members(self._hierarchy, lease, self._schedulers.get(lease.origin))
 
 
 def check_leasable(hierarchy: Hierarchy, cgroup: Cgroup) -> None:

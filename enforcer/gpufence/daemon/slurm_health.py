@@ -57,12 +57,9 @@ class SlurmHealth:
     def quarantine_on(self, node: str) -> str | None:
         if not self._keeper.enforcing:
             return None
-        found = (
-            f"{each.gpu} is quarantined: {each.reason}"
-            for each in self._ledger.quarantines
-            if any(map(each.covers, self._offered(node)))
-        )
-        return next(found, None)
+        offered = self._offered(node)
+        found = (each for each in self._ledger.quarantines if any(map(each.covers, offered)))
+        return next((f"{each.gpu} is quarantined: {each.reason}" for each in found), None)
 
     async def problem_on(self, node: str) -> str | None:
         self._nodes.add(node)

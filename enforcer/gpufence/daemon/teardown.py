@@ -14,7 +14,7 @@ from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..node.members import find_daemon, kill_all
 from ..node.scans import SCAN_SECONDS
-from ..schedulers import Scheduler, job_members
+from ..schedulers import Scheduler, job_members, lease_members
 from .chronicle import chronicle, name_some
 from .events import exit_of, in_background, logging_errors
 from .hardware import hardware
@@ -93,8 +93,9 @@ class Teardowns:
     async def _kill_and_scan(self, lease: Lease) -> list[Holder]:
         """Returns the holders at the end, the job's and everyone else's."""
         if lease.killed is None:
-            victims, kills = self._still_running(lease), self._keeper.kills(lease)
-            names = name_some(victims)
+            # For the record: the kill itself goes by cgroup.
+            victims = lease_members(self._hierarchy, lease, self._schedulers.get(lease.origin))
+            names, kills = name_some(victims), self._keeper.kills(lease)
             doomed = self._kill(lease) if kills else []
             lease = self._ledger.record_kill(lease.name, doomed)
             if victims:
@@ -115,17 +116,6 @@ class Teardowns:
             dying = {holder.process for holder in own if holder.dying}
             if not dying or now() >= deadline:
                 return holders
-
-    def _still_running(self, lease: Lease) -> list[ProcessId]:
-        """For the record: the kill itself goes by cgroup."""
-        scheduler = self._schedulers.get(lease.origin)
-        found = []
-        for cgroup in lease.cgroups:
-            present = job_members(self._hierarchy, cgroup, scheduler)
-            found += [] if find_daemon(present) else present
-        if scheduler and lease.owner:
-            found = [each for each in found if scheduler.owner_of(each) in (None, lease.owner)]
-        return [each for each in found if each not in lease.leftovers]
 
     def _kill(self, lease: Lease) -> list[ProcessId]:
         """Call it once for a lease: later, its cgroups can be the next job's."""

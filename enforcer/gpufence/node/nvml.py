@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..errors import describe, printable
 from ..gpu import pci_address
-from . import python
+from . import workers
 
 SURVEY_SECONDS = 20  # without persistence mode, each GPU takes a second or two to wake
 
@@ -80,19 +80,11 @@ class Surveyor:
         )
 
     async def stop(self) -> None:
-        if self._child and self._child.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                self._child.kill()
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._child.wait(), 1)
+        await workers.stop(self._child)
 
     async def _read_into(self, said: list[Card | str], with_use: bool) -> None:
-        self._child = child = await asyncio.create_subprocess_exec(
-            *python.command("gpufence.node.surveyor", *["--use"] * with_use),
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-            cwd="/",
-            limit=_MOST_BYTES,
+        self._child = child = await workers.start(
+            "gpufence.node.surveyor", *["--use"] * with_use, longest_line=_MOST_BYTES
         )
         assert child.stdout
         async for line in child.stdout:

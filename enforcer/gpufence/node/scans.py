@@ -1,14 +1,13 @@
 """Has the node scanned for holders, by a child that can be left behind if it gets stuck."""
 
 import asyncio
-import contextlib
 import json
 from collections.abc import Iterable
 from typing import Any
 
 from ..errors import NodeError, describe
 from ..model import Gpu, Holder
-from . import python
+from . import workers
 
 SCAN_SECONDS = 20
 
@@ -39,21 +38,13 @@ class ScannerChild:
         return [Holder.from_json(record) for record in answer["holders"]]
 
     async def stop(self) -> None:
-        if child := self._child:
-            self._child = None
-            with contextlib.suppress(ProcessLookupError):
-                child.kill()
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(child.wait(), 1)  # a stuck thread keeps it from ending
+        child, self._child = self._child, None
+        await workers.stop(child)
 
     async def _ask(self, request: str) -> bytes:
         if self._child is None or self._child.returncode is not None:
-            self._child = await asyncio.create_subprocess_exec(
-                *python.command("gpufence.node.scanner"),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                cwd="/",
-                limit=_MAX_ANSWER_BYTES,
+            self._child = await workers.start(
+                "gpufence.node.scanner", longest_line=_MAX_ANSWER_BYTES
             )
         assert self._child.stdin and self._child.stdout
         self._child.stdin.write(f"{request}\n".encode())

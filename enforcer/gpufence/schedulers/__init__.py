@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ..model import Cgroup, Gpu, Identity, Lease, ProcessId
 from ..node.cgroups import Hierarchy
-from ..node.members import members
+from ..node.members import find_daemon, members
 
 
 @dataclass(frozen=True)
@@ -80,3 +80,16 @@ def job_members(
 ) -> list[ProcessId]:
     present = members(hierarchy, cgroup)
     return [process for process in present if not (scheduler and scheduler.is_own(process))]
+
+
+def lease_members(
+    hierarchy: Hierarchy, lease: Lease, scheduler: Scheduler | None
+) -> list[ProcessId]:
+    """Without an earlier or a later job's in the same cgroup, and none where a daemon lives."""
+    found = []
+    for cgroup in lease.cgroups:
+        present = job_members(hierarchy, cgroup, scheduler)
+        found += [] if find_daemon(present) else present
+    if scheduler and lease.owner:
+        found = [each for each in found if scheduler.owner_of(each) in (None, lease.owner)]
+    return [each for each in found if each not in lease.leftovers]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..link import printable
+from ..text import printable
 from . import SlurmError
 
 # A hook takes no arguments, so the site's own program is named in a comment. That way it travels
