@@ -6,6 +6,8 @@ SOURCES := pyproject.toml setup.py $(wildcard hooks/slurm/* packaging/systemd/*)
 	$(shell find bpf enforcer hooks -name __pycache__ -prune -o \( -type d -o -name '*.py' -o -name '*.[ch]' \) -print)
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wstrict-prototypes -Werror
 PYTEST := $(BIN)/pytest --dist loadscope
+DRIVER := PYTHONPATH=tests $(BIN)/python -m
+ALTERNATIVES := sudo psmisc lsof
 export SLURM_VERSIONS ?= 24 26
 export PYTHONS ?= 3.10 3.15
 export PYTHONDONTWRITEBYTECODE := 1
@@ -16,7 +18,8 @@ OLD_KERNELS := build/linux-5.10/.ready build/linux-6.1/.ready
 FOR_ALL_TESTS := build/systemd/.ready $(POOLS) $(OLD_KERNELS) dist/.deb dist/.rpm \
 	$(PYTHONS:%=build/python-%/.ready)
 
-.PHONY: demo test test-all test-kernels test-hardware lint wheel deb rpm clean root tools
+.PHONY: demo test test-all test-kernels test-hardware storm fuzz bench scenarios
+.PHONY: lint wheel deb rpm clean root tools
 
 demo: root $(VENV)/.installed
 	@$(BIN)/gpufence demo
@@ -24,9 +27,10 @@ demo: root $(VENV)/.installed
 # TESTS narrows either run: sudo make test TESTS='tests/kernel -k disarm'
 test: root $(VENV)/.dev build/promtool/.ready
 	@packaging/apt-ensure iproute2 procps util-linux
-	$(PYTEST) --numprocesses 4 $(or $(TESTS),tests/unit tests/kernel -m 'not slow')
+	$(PYTEST) --numprocesses 4 $(or $(TESTS),tests/unit tests/fuzz tests/kernel tests/scenarios -m 'not slow')
 
 test-all: root $(VENV)/.dev tools
+	@packaging/apt-ensure $(ALTERNATIVES)
 	@$(MAKE) --no-print-directory --jobs 3 build/promtool/.ready $(FOR_ALL_TESTS)
 ifdef TESTS
 	$(PYTEST) --numprocesses 2 $(TESTS)
@@ -34,7 +38,9 @@ else
 	@$(MAKE) --no-print-directory test
 	@# These mostly wait, and each of the rest takes a whole core.
 	$(PYTEST) --numprocesses 5 tests/schedulers tests/hardware
-	$(PYTEST) --numprocesses 2 --dist load --maxschedchunk 1 -m slow tests/vm tests/packaging tests/kernel
+	$(PYTEST) --numprocesses 4 --dist load --maxschedchunk 1 -m slow tests/scenarios
+	$(PYTEST) --numprocesses 2 --dist load --maxschedchunk 1 -m slow \
+		tests/vm tests/packaging tests/kernel tests/storm tests/bench
 endif
 
 # KERNEL_TESTS chooses others than the usual few: KERNEL_TESTS=tests/kernel/test_handover.py
@@ -43,6 +49,22 @@ test-kernels: root $(VENV)/.dev $(OLD_KERNELS)
 
 test-hardware: root $(VENV)/.dev
 	$(BIN)/pytest -rsP tests/hardware -k test_on_real_gpus
+
+storm: root $(VENV)/.dev
+	@packaging/apt-ensure util-linux
+	@$(DRIVER) storm --log build/storm.log $(SEED:%=--seed %) $(LEASES:%=--leases %)
+
+fuzz: $(VENV)/.dev
+	FUZZ_EXAMPLES=$(or $(EXAMPLES),5000) $(BIN)/pytest --numprocesses auto --timeout 0 tests/fuzz
+
+# BENCH chooses among them: sudo make bench BENCH='opens scans'
+bench: root $(VENV)/.dev build/htcondor-25/.ready
+	@packaging/apt-ensure iproute2 util-linux $(ALTERNATIVES)
+	@$(DRIVER) bench $(BENCH)
+
+scenarios: root $(VENV)/.dev build/htcondor-25/.ready build/slurm-26/.ready
+	@packaging/apt-ensure iproute2 procps util-linux
+	@$(DRIVER) scenarios
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

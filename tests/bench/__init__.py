@@ -5,6 +5,8 @@ import statistics
 import time
 from typing import NamedTuple
 
+NAMES = ["opens", "jobs", "leases", "handovers", "scans", "hooks", "verify", "floods", "rest"]
+
 
 class Row(NamedTuple):
     what: str

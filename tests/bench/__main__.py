@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-NAMES = ["opens", "jobs", "leases", "handovers", "scans", "hooks", "verify", "floods", "rest"]
+from . import NAMES
 
 
 @click.command()

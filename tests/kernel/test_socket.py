@@ -1,34 +1,9 @@
-"""The protocol's limits, and who may ask for what."""
+"""Malformed requests, and who may ask for what."""
 
 import json
-import os
-import socket
 
-from gpufence.daemon.server import MAX_CONNECTIONS_PER_USER
+from support.callers import exchange
 from support.node import UIDS, one_line
-
-_idle = []
-
-
-def connect(uid):
-    connection = socket.socket(socket.AF_UNIX)
-    connection.settimeout(60)
-    os.seteuid(uid)
-    try:
-        connection.connect("/run/gpufence/socket")
-    finally:
-        os.seteuid(0)
-    return connection
-
-
-def exchange(message, uid=0):
-    with connect(uid) as connection:
-        connection.sendall(message)
-        return connection.makefile().readline()
-
-
-def hold_connections(uid, count):
-    _idle.extend(connect(uid) for _ in range(count))
 
 
 def test_malformed_requests_get_one_line_and_change_nothing(node):
@@ -82,14 +57,3 @@ def test_a_user_sees_the_nodes_health_and_only_their_own_lease(node):
     assert [lease["name"] for lease in status["leases"]] == ["alice"]
     assert "bob" not in json.dumps(status)
     assert node.run("cat", "/run/gpufence/ledger.json", user="alice").returncode != 0
-
-
-def read_reply(uid):
-    with connect(uid) as connection:
-        return connection.makefile().readline()
-
-
-def test_one_users_idle_connections_shut_out_no_other(node):
-    node.call(hold_connections, UIDS["bob"], MAX_CONNECTIONS_PER_USER)
-    assert "connections" in node.call(read_reply, UIDS["bob"])
-    assert json.loads(node.call(exchange, b'{"version": 1, "op": "status"}\n', UIDS["alice"]))["ok"]

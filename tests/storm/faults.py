@@ -9,26 +9,20 @@ import subprocess
 from pathlib import Path
 
 from gpufence import paths
-from gpufence_bpf import maps, syscalls
 from support.crashing import FUSE
+from support.programs import make_maps_small
 
 from .books import until
 from .jobs import MINORS, Job, folder
 from .origins import FAILS, HANGS, remove_cgroup
 from .service import insist
 
-# Small enough to fill in a moment. The daemon takes the maps that it finds pinned.
-_MAP_SIZES = {maps.GRANTS: 120, maps.LEASED: 64, maps.DENIALS: 64}
 _DISKS = {"full /run": Path("/run"), "full log disk": paths.LOGS}
 _BEYOND_A_TOOLS_TIMEOUT = 35
 
 
 def make_room_scarce():
-    paths.PINS.mkdir(mode=0o700)
-    for spec, size in _MAP_SIZES.items():
-        table = maps.Map(spec._replace(max_entries=size), paths.PINS)
-        with syscalls.closing(table.fd):
-            syscalls.pin(table.fd, table.pin_path)
+    make_maps_small(leases=64, grants=120)
     for disk in _DISKS.values():
         subprocess.run(["mount", "-o", "remount,size=4m", disk], check=True)
 

@@ -7,7 +7,7 @@ import struct
 from pathlib import Path
 
 from gpufence.paths import PINS
-from gpufence_bpf import syscalls
+from gpufence_bpf import maps, syscalls
 from gpufence_bpf.asm import Label, Register, Size, assemble, jump_if, leave, load, move
 from gpufence_bpf.guard import raise_memlock_limit
 
@@ -73,3 +73,12 @@ def guard_identity():
 
 def in_effect(cgroup="/"):
     return syscalls.programs_in_effect(os.open(f"/sys/fs/cgroup{cgroup}", os.O_DIRECTORY))
+
+
+def make_maps_small(leases, grants):
+    """Before its first start: the daemon takes the maps that it finds pinned."""
+    PINS.mkdir(mode=0o700)
+    for spec, size in {maps.GRANTS: grants, maps.LEASED: leases, maps.DENIALS: 64}.items():
+        table = maps.Map(spec._replace(max_entries=size), PINS)
+        with syscalls.closing(table.fd):
+            syscalls.pin(table.fd, table.pin_path)

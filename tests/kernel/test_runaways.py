@@ -1,0 +1,50 @@
+"""Processes that fork and exit faster than they can be listed."""
+
+import json
+
+import pytest
+
+from support.node import GPUFENCE, WRAPPER, until
+from support.stand_in_startd import SLOT, answer_as_startd, stand_in_startd
+
+GPU = "/dev/nvidia2"
+# It has GPU 0 locked for as long as any of its processes lives.
+JOB = "/dev/shm/job forks own 2"
+CGROUP = "/htcondor/condor_execute_slot1_1@node"
+STARTD = """
+    read -r _ </run/go; /run/condor/sbin/condor_starter /run/starter.sh -a slot1_1; sleep 600
+"""
+STARTER = f"""
+    (echo 0 >/sys/fs/cgroup{CGROUP}/cgroup.procs
+     sleep 600 | setpriv --reuid alice env _CONDOR_AssignedGPUs=CUDA0 {WRAPPER} {JOB}) &
+    until [ -e /run/end ]; do sleep 0.02; done
+"""
+
+
+@pytest.fixture(autouse=True)
+def job_program(bare):
+    bare.compile("storm/job.c")
+
+
+def is_held(node):
+    return node.run("flock", "--nonblock", GPU, "true").returncode == 1
+
+
+def test_a_release_leaves_none(node):
+    job = node.start(*JOB.split(), user="alice", cgroup=node.grant("a", "0"))
+    assert job.wait().stdout.startswith("started") and is_held(node)
+    node.output(GPUFENCE, "release", "a")
+    assert not is_held(node) and node.states()[0] == "free"
+
+
+def test_the_end_of_a_starter_leaves_none(node):
+    node.cgroup(CGROUP)
+    node.output("mkfifo", "/run/go")
+    startd = stand_in_startd(node, STARTD, STARTER)
+    answer_as_startd(node, f"echo '{json.dumps([SLOT])}'")
+    node.sh("echo >/run/go")
+    startd.await_output("started")
+    assert is_held(node)
+    node.write("/run/end", "")
+    until(lambda: not node.leases(), "the teardown")
+    assert not is_held(node) and node.states()[0] == "free"
