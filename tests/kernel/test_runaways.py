@@ -4,26 +4,30 @@ import json
 
 import pytest
 
-from support.node import GPUFENCE, WRAPPER, until
+from storm.jobs import MINORS
+from support.node import GPUFENCE, WRAPPER, Node, until
 from support.stand_in_startd import SLOT, answer_as_startd, stand_in_startd
 
-GPU = "/dev/nvidia2"
+GPU = f"/dev/nvidia{MINORS[0]}"
 # It has GPU 0 locked for as long as any of its processes lives.
-JOB = "/dev/shm/job forks own 2"
+JOB = f"/dev/shm/job forks own {MINORS[0]}"
 CGROUP = "/htcondor/condor_execute_slot1_1@node"
 STARTD = """
     read -r _ </run/go; /run/condor/sbin/condor_starter /run/starter.sh -a slot1_1; sleep 600
 """
 STARTER = f"""
     (echo 0 >/sys/fs/cgroup{CGROUP}/cgroup.procs
-     sleep 600 | setpriv --reuid alice env _CONDOR_AssignedGPUs=CUDA0 {WRAPPER} {JOB}) &
+     exec setpriv --reuid alice env _CONDOR_AssignedGPUs=CUDA0 {WRAPPER} {JOB}) 2>&1
     until [ -e /run/end ]; do sleep 0.02; done
 """
 
 
-@pytest.fixture(autouse=True)
-def job_program(bare):
-    bare.compile("storm/job.c")
+@pytest.fixture
+def node():
+    with Node(len(MINORS)) as node:
+        node.compile("storm/job.c")
+        node.start_daemon()
+        yield node
 
 
 def is_held(node):

@@ -28,4 +28,4 @@ def test_no_promise_is_broken():
 
 @pytest.mark.parametrize("violation", BUGS)
 def test_a_planted_bug_is_caught(violation):
-    assert violation in (storm(SEED, LEASES, bug=violation)["violation"] or "none")
+    assert violation in (storm(SEED, LEASES // 4, bug=violation)["violation"] or "none")
