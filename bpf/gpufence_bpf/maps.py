@@ -7,7 +7,7 @@ so a value read under churn can belong to another key.
 import errno
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,15 +52,17 @@ class Map:
         self.fd = syscalls.map_create(spec.name, shape, spec.max_entries) if fd is None else fd
 
     def keys(self) -> set[Key]:
-        keys: set[Key] = set()
+        return set(self.walk())
+
+    def walk(self) -> Iterator[Key]:
+        """While the kernel changes the map, a key can come twice or not at all."""
         raw = None
         # Bounded, because an eviction sends the kernel's iterator back to the start.
         for _ in range(self.spec.max_entries):
             raw = syscalls.map_next_key(self.fd, raw, self.spec.key.size)
             if raw is None:
                 break
-            keys.add(self.spec.key.unpack(raw))
-        return keys
+            yield self.spec.key.unpack(raw)
 
     def value(self, key: Key) -> int | None:
         raw = syscalls.map_lookup(self.fd, self.spec.key.pack(*key), _VALUE.size)

@@ -34,14 +34,13 @@ def run(
         warn(f"cannot run {command[0]}: no such command, so nobody is evicted")
         return children.EXIT_NOT_FOUND
     children.let_interrupts_kill()
+    # Before the wait: after it, a GPU stands idle, and a job may have been evicted.
+    hierarchy, environment = Hierarchy.find(), children.inherited_environment()
+    if account:
+        environment.update(HOME=account.pw_dir, USER=account.pw_name, LOGNAME=account.pw_name)
     request = protocol.Run(name=name, gpus=gpus, share=share, wait=wait, preempt=preempt, uid=uid)
     grant = client.ask(request)
     cgroup = Cgroup(grant["cgroup_id"], grant["lease"]["cgroups"][0])
-    hierarchy = Hierarchy.find()
-
-    environment = children.inherited_environment()
-    if account:
-        environment.update(HOME=account.pw_dir, USER=account.pw_name, LOGNAME=account.pw_name)
     if grant["not_fenced_because"]:
         warn(f"job {name} is not fenced: {grant['not_fenced_because']}")
         environment = grant["variables"] | environment

@@ -1,5 +1,7 @@
 """Commands that look at the node as it is now."""
 
+import atexit
+import gc
 import os
 import sys
 from pathlib import Path
@@ -69,6 +71,8 @@ def verify(pid: int | None, job: str | None, as_json: bool) -> None:
         raise click.UsageError("give --pid or --job, not both")
     if job == "":
         raise click.UsageError("--job needs a name")
+    gc.disable()  # it makes many objects and few cycles, and is soon over
+    atexit.register(gc.freeze)
     if os.geteuid() == 0:
         from ..verify.node import verify_job, verify_node, verify_process
 

@@ -91,7 +91,8 @@ class DenialLog:
             self._add(denial, more, homes[denial.cgroup_id], lease)
             self._counted[denial] = count
         # Nobody can add to these any more, and the map is read whole at each look.
-        self._fence.forget(each for each in current if not homes[each.cgroup_id])
+        async for denial in _in_turns(each for each in current if not homes[each.cgroup_id]):
+            self._fence.forget([denial])
         self._counted = {each: n for each, n in current.items() if homes[each.cgroup_id]}
 
     def _add(self, denial: Denial, more: int, path: str | None, lease: Lease | None) -> None:

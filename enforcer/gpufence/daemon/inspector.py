@@ -21,7 +21,7 @@ from .hardware import hardware
 from .keeper import Keeper
 
 # At rest, scans take about a thousandth of a core.
-_REST_FACTOR, _LEAST_REST_SECONDS, _MOST_REST_SECONDS = 1000, 15, 300
+_REST_FACTOR, _LEAST_REST_SECONDS, _MOST_REST_SECONDS = 1000, 30, 300
 _SECONDS_BETWEEN_EXITS = 1
 _COUNTS = re.compile(r"^pid \d+|, and \d+ more hold it$")
 

@@ -137,7 +137,7 @@ class Fence:
     def denials(self) -> Iterator[tuple[Denial, int]]:
         table = self._guard.map(maps.DENIALS)
         with as_node_error():
-            yield from ((Denial(*key), n) for key in table.keys() if (n := table.value(key)))
+            yield from ((Denial(*key), n) for key in table.walk() if (n := table.value(key)))
 
     @as_node_error()
     def forget(self, denials: Iterable[Denial]) -> None:
