@@ -41,7 +41,7 @@ def test_a_release_leaves_none(node):
     assert not is_held(node) and node.states()[0] == "free"
 
 
-def test_the_end_of_a_starter_leaves_none(node):
+def start_htcondor_job(node):
     node.cgroup(CGROUP)
     node.output("mkfifo", "/run/go")
     startd = stand_in_startd(node, STARTD, STARTER)
@@ -49,6 +49,23 @@ def test_the_end_of_a_starter_leaves_none(node):
     node.sh("echo >/run/go")
     startd.await_output("started")
     assert is_held(node)
+
+
+def test_the_end_of_a_starter_leaves_none(node):
+    start_htcondor_job(node)
     node.write("/run/end", "")
     until(lambda: not node.leases(), "the teardown")
     assert not is_held(node) and node.states()[0] == "free"
+
+
+def test_a_crash_in_the_kill_leaves_no_frozen_cgroup_for_the_next_job(node):
+    start_htcondor_job(node)
+    node.stop_daemon()
+    node.write("/run/end", "")
+    folder = f"/sys/fs/cgroup{CGROUP}"
+    node.sh(f"cd {folder}; echo 1 >cgroup.freeze")
+    kill = f"xargs -r kill -9 <{folder}/cgroup.procs || :; cat {folder}/cgroup.procs"
+    until(lambda: not node.sh(kill), "the kill")
+    node.start_daemon()
+    until(lambda: not node.leases(), "the teardown")
+    assert node.read(f"{folder}/cgroup.freeze") == "0\n"

@@ -78,11 +78,11 @@ def freeze_and_kill(
 ) -> list[ProcessId]:
     """Also for kernels before 5.14. Frozen processes cannot fork, but SIGKILL still ends them."""
     spared = {process.pid for process in spare(members(hierarchy, cgroup))}
-    if hierarchy.pids(cgroup) <= spared:
-        return []
     signalled: set[ProcessId] = set()
-    hierarchy.write(cgroup, "cgroup.freeze", "1")
     try:
+        if hierarchy.pids(cgroup) <= spared:
+            return []  # and it thaws: the last daemon may have died after its kill
+        hierarchy.write(cgroup, "cgroup.freeze", "1")
         deadline = time.monotonic() + _FREEZE_SECONDS
         while hierarchy.is_running(cgroup) and time.monotonic() < deadline:
             time.sleep(0.001)
