@@ -29,7 +29,7 @@ _MOST_QUOTED = 200
 _PASTED = ("Pi", "Pf", "Zs", "Zl", "Zp", "Cf")  # Unicode's quotes, spaces and invisible marks
 # tomllib takes quadratic time and memory over the parts of a key.
 _ENDLESS_KEY = re.compile(r"^(?:[^.=#,\n]*\.){1000}", re.M)
-_USER_NAME = re.compile(r"(?!\d+$|[\"'\u2018-\u201f])[^\s,;:]+")
+_USER_NAME = re.compile(r"(?!\d+$)[^\s,;:]+")
 
 
 @dataclass(frozen=True)
@@ -199,8 +199,6 @@ def _from_table(table: Mapping[str, Any]) -> Config:
     handover = settings.pop("handover", {})
     if not isinstance(handover, dict):
         raise ConfigError("handover must be a table: write [handover] on a line of its own")
-    if twice := [key for key in handover if f"handover.{key}" in settings]:
-        raise ConfigError(f"{_quote(twice[0])} is given twice")
     settings.update({f"handover.{key}": value for key, value in handover.items()})
 
     fields: dict[str, Any] = {}
