@@ -8,6 +8,8 @@ from . import paths, store, trail
 from .errors import GpufenceError, NodeError, describe, warn
 from .fence import remove_guard
 from .model import Lease
+from .node.cgroups import Hierarchy
+from .node.freezer import thaw_after_crash
 from .schedulers.htcondor import offline
 from .trail import writer
 
@@ -19,6 +21,8 @@ def disarm() -> tuple[bool, list[Lease]]:
     store.make_run_directory()
     store.write_mode(store.DISARMED)  # first, or a running daemon would arm it again
     was_armed = remove_guard()
+    with contextlib.suppress(NodeError, OSError):
+        thaw_after_crash(Hierarchy.find())
     with contextlib.suppress(OSError):
         record = trail.new("disarm", "disarmed: nothing is fenced until the daemon next starts", {})
         writer.append(paths.AUDIT_LOG, trail.encode(record))

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
+from .timeouts import dismiss
+
 T = TypeVar("T")
 
 
@@ -19,8 +21,7 @@ class SharedCall(Generic[T]):
         """Of a run that begins after this call."""
         if self._next is None:
             self._next = asyncio.create_task(self._run_in_turn())
-            # Its failure is no news if every caller has left.
-            self._next.add_done_callback(lambda task: task.cancelled() or task.exception())
+            self._next.add_done_callback(dismiss)
         return await asyncio.shield(self._next)
 
     async def _run_in_turn(self) -> T:

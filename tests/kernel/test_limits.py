@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import sys
 
 import pytest
 
@@ -16,12 +17,35 @@ from support.stand_in_startd import JOB_START, one_slot_startd
 
 STATUS = b'{"version": 1, "op": "status"}\n'
 SUBORDINATE = 300_000
+HOLD_IN_A_CONTAINER = """
+import ctypes, os, socket, sys
+uid, count = map(int, sys.argv[1:])
+os.setuid(uid)
+assert ctypes.CDLL(None).unshare(0x10000000) == 0  # CLONE_NEWUSER
+held = [socket.socket(socket.AF_UNIX) for _ in range(count)]
+for each in held:
+    each.connect("/run/gpufence/socket")
+print("holding", flush=True)
+print(held[-1].recv(1000))
+"""
+# So that a slow test does not lose its idle connections.
+PATIENT_DAEMON = """
+import sys, gpufence.cli, gpufence.daemon.peer
+gpufence.daemon.peer.IO_SECONDS = 600
+del sys.argv[1]
+gpufence.cli.main()
+"""
 
 _idle = []
 
 
 def hold_connections(uids):
     _idle.extend(map(connect, uids))
+
+
+def hang_up():
+    while _idle:
+        _idle.pop().close()
 
 
 def ask_until_refused(uid):
@@ -38,22 +62,28 @@ def fill(directory):
             filler.write(bytes(4096))
 
 
-def test_one_users_idle_connections_shut_out_no_other(node):
+def test_one_users_idle_connections_shut_out_no_other(bare):
+    node = bare
+    node.start_daemon(sys.executable, "-c", PATIENT_DAEMON)
     node.call(hold_connections, [UIDS["bob"]] * MAX_CONNECTIONS_PER_USER)
     assert "512 connections" in node.call(exchange, STATUS, UIDS["bob"])
     job = node.run(WRAPPER, "/bin/true", user="bob", env={"_CONDOR_AssignedGPUs": "CUDA0"})
     assert one_line(job, 125).endswith("job: busy: a user may have 512 connections to the daemon\n")
+    assert node.daemon.peek().stderr.count(f"turning uid {UIDS['bob']} away") == 1
     for uid in (UIDS["alice"], 0):
         assert json.loads(node.call(exchange, STATUS, uid))["ok"]
-    until(lambda: "busy" not in node.call(exchange, STATUS, UIDS["bob"]), "the idle to be dropped")
+    node.call(hang_up)
+    until(lambda: "busy" not in node.call(exchange, STATUS, UIDS["bob"]), "bob to be served")
 
 
-def test_a_range_of_subordinate_uids_counts_as_one_user(bare):
+def test_a_users_containers_count_as_one_but_accounts_in_their_range_do_not(bare):
     bare.write("/etc/subuid", f"bob:{SUBORDINATE}:65536\n")
-    bare.start_daemon()
-    bare.call(hold_connections, range(SUBORDINATE, SUBORDINATE + MAX_CONNECTIONS_PER_USER))
-    assert "busy" in bare.call(exchange, STATUS, SUBORDINATE + 65535)
-    assert json.loads(bare.call(exchange, STATUS, SUBORDINATE + 65536))["ok"]
+    bare.start_daemon(sys.executable, "-c", PATIENT_DAEMON)
+    container = bare.start(sys.executable, "-c", HOLD_IN_A_CONTAINER, SUBORDINATE + 1, 512)
+    container.await_output("holding")
+    second = bare.start(sys.executable, "-c", HOLD_IN_A_CONTAINER, SUBORDINATE + 2, 1)
+    assert "busy" in second.wait().stdout
+    assert json.loads(bare.call(exchange, STATUS, SUBORDINATE + 2))["ok"]
 
 
 def test_a_user_who_asks_too_often_is_told_so(node):

@@ -20,11 +20,13 @@ def stock(status):
     rules = Fence(hierarchy).rules()
     files = {str(each.relative_to(paths.RUN)) for each in paths.RUN.rglob("*")} - _LASTING_FILES
     running = filter(None, map(processes.program, processes.everyone()))
+    cgroups = list(hierarchy.descendants("/", 8))
     return {
         "leases": [each["name"] for each in status["leases"] + status["waiting"]],
         "states": [each["state"] for each in status["gpus"]],
         "entries in the maps": sorted([*rules.grants]) + sorted(rules.leased | rules.watched),
-        "cgroups": sorted(each.path for each in hierarchy.descendants("/", 8)),
+        "cgroups": sorted(each.path for each in cgroups),
+        "frozen cgroups": [each.path for each in cgroups if hierarchy.is_frozen(each)],
         "files": sorted(files),
         "pins": sorted(os.listdir(paths.PINS)),
         "processes": sorted(each.name for each in running),

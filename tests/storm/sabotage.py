@@ -3,9 +3,11 @@
 import os
 import signal
 
+from gpufence.daemon.handover import Handovers
 from gpufence.daemon.inspector import Inspector
 from gpufence.daemon.own_cgroups import OwnCgroups
 from gpufence.daemon.teardown import Teardowns
+from gpufence.errors import RefusedError
 from gpufence.ledger import Ledger
 from gpufence.model import Lease
 from gpufence.node import processes
@@ -15,6 +17,17 @@ from support import crashing
 def _grants_a_neighbour():
     devices = Lease.devices.fget
     Lease.devices = property(lambda lease: {(a, b ^ 1) for a, b in devices(lease)} | devices(lease))
+
+
+def _grants_nothing():
+    Lease.devices = property(lambda _: set())
+
+
+def _refuses_everyone():
+    def refuse(*_):
+        raise RefusedError("no")
+
+    Handovers._checked = refuse
 
 
 def _skips_teardown():
@@ -47,6 +60,8 @@ def _leaks_a_descriptor():
 # Each with the start of the violation that it must cause.
 BUGS = {
     "wrong open": _grants_a_neighbour,
+    "lost /dev": _grants_nothing,
+    "needless refusal": _refuses_everyone,
     "overlap": _skips_teardown,
     "wrong signal": _kills_every_holder,
     "left behind": _keeps_cgroups,

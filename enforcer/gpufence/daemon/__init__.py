@@ -16,6 +16,7 @@ from ..config import load as load_config
 from ..errors import ConfigError, GpufenceError, NodeError, describe
 from ..fence import Fence
 from ..node.cgroups import Hierarchy
+from ..node.freezer import thaw_after_crash
 from ..schedulers import Scheduler
 from ..schedulers.htcondor import Htcondor
 from ..schedulers.slurm import Slurm
@@ -89,6 +90,7 @@ async def _serve(config: Config, config_file: Path) -> None:
     manager = ServiceManager()
     subordinates.refresh()
     hierarchy = Hierarchy.find()
+    thaw_after_crash(hierarchy)
     fence = Fence(hierarchy)
     hardware.configure(config.amd_gpus)
     htcondor, slurm = Htcondor(hierarchy), Slurm(hierarchy)

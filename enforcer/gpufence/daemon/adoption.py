@@ -15,6 +15,7 @@ from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..node.members import find_daemon, members
 from ..schedulers import Assignment, Job, Scheduler, Standing, Verdict, job_members
+from ..timeouts import wait_for
 from . import users
 from .chronicle import chronicle
 from .events import logging_errors
@@ -48,7 +49,7 @@ class Adoption:
                     await self._adopt(job, node_was_open)
         if provisional := [lease for lease in self._own_leases() if lease.provisional]:
             try:
-                self._settle(await asyncio.wait_for(self._ask(provisional), _FIRST_ANSWER_SECONDS))
+                self._settle(await wait_for(self._ask(provisional), _FIRST_ANSWER_SECONDS))
             except (SchedulerError, asyncio.TimeoutError) as error:
                 log.warning(
                     "the running jobs' GPUs are not known yet: %s",

@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar
 from ..errors import GpufenceError, describe
 from ..model import ProcessId
 from ..node import linux, processes
+from ..timeouts import wait_for
 
 T = TypeVar("T")
 
@@ -25,7 +26,7 @@ _background: set["asyncio.Task[None]"] = set()
 
 async def is_set_within(event: asyncio.Event, seconds: float) -> bool:
     with contextlib.suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(event.wait(), seconds)
+        await wait_for(event.wait(), seconds)
     return event.is_set()
 
 
@@ -125,7 +126,7 @@ class SlowCall(Generic[T]):
             self._pending = Future()
             self._pending.set_running_or_notify_cancel()  # one caller's timeout cancels nothing
             threading.Thread(target=self._run, args=(self._pending,), daemon=True).start()
-        return await asyncio.wait_for(asyncio.wrap_future(self._pending), timeout)
+        return await wait_for(asyncio.wrap_future(self._pending), timeout)
 
     async def settled(self, timeout: float) -> None:
         """Waits out a call under way, so that the next result is from a new one."""

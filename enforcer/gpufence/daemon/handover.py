@@ -24,6 +24,7 @@ from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..node.members import find_daemon, find_stranger, members
 from ..schedulers import Scheduler, lease_members
+from ..timeouts import dismiss
 from .chronicle import chronicle
 from .events import exit_of, first_exit_of, in_background
 from .keeper import Keeper
@@ -112,8 +113,8 @@ class Handovers:
             raise _ended_early(waiter.lease)
         finally:
             for each in (outcome, *escorts):
-                if not each.cancel() and not each.cancelled():
-                    each.exception()  # it came second, and asyncio would log it as forgotten
+                each.cancel()
+                each.add_done_callback(dismiss)
             del self._requests[waiter]
             self._ledger.withdraw(waiter)
             self.advance()

@@ -13,6 +13,8 @@ from .. import protocol
 from ..errors import ProtocolError, RefusedError
 from ..model import ProcessId
 from ..node import processes
+from ..timeouts import wait_for
+from .users import subordinates
 
 IO_SECONDS = 5
 
@@ -39,13 +41,21 @@ class Peer:
             raise RefusedError("the caller has exited, or is outside the daemon's pid namespace")
         return process
 
+    def user(self) -> int:
+        """One uid for a user's rootless containers, but not for accounts in the same range."""
+        if (first := subordinates.first_of(self.uid)) != self.uid:
+            with contextlib.suppress(OSError):
+                if os.path.samefile(f"/proc/{self._pid}/ns/user", "/proc/self/ns/user"):
+                    return int(self.uid)
+        return first
+
     async def read_line(self) -> bytes:
         received = b""
         with contextlib.suppress(BlockingIOError):
             received = self._connection.recv(protocol.MAX_REQUEST_BYTES + 1)
         try:
             if b"\n" not in received:
-                received = await asyncio.wait_for(self._read_on(received), IO_SECONDS)
+                received = await wait_for(self._read_on(received), IO_SECONDS)
         except asyncio.TimeoutError:
             raise ProtocolError(f"malformed request: no complete line in {IO_SECONDS} s") from None
         line = received.partition(b"\n")[0]
@@ -59,7 +69,7 @@ class Peer:
             self._is_sending = True
             try:
                 sending = asyncio.get_running_loop().sock_sendall(self._connection, rest)
-                await asyncio.wait_for(sending, IO_SECONDS)
+                await wait_for(sending, IO_SECONDS)
             except asyncio.TimeoutError:
                 raise ConnectionAbortedError from None
             finally:

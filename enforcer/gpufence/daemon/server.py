@@ -12,7 +12,6 @@ from ..errors import GpufenceError, describe
 from .events import in_background
 from .peer import Peer
 from .ration import Ration
-from .users import subordinates
 
 # For each user but root. It is room for as many jobs to start at once.
 MAX_CONNECTIONS_PER_USER = 512
@@ -21,13 +20,10 @@ CONNECTIONS_PER_SECOND = 50
 _BACKLOG = 128  # callers wait for a place, and a flood would only fill a longer queue
 _ACCEPTS_PER_TURN = 16
 _OUT_OF_FILES_SECONDS = 0.1
+_SECONDS_BETWEEN_WARNINGS = 60
 _WAITS_FOR_OTHERS = (protocol.FenceHtcondorJob, protocol.WatchHtcondorAd)
-_TOO_MANY = protocol.encode_refusal(
-    None, f"busy: a user may have {MAX_CONNECTIONS_PER_USER} connections to the daemon"
-)
-_TOO_OFTEN = protocol.encode_refusal(
-    None, f"busy: a user may make {CONNECTIONS_PER_SECOND} connections to the daemon a second"
-)
+_TOO_MANY = f"busy: a user may have {MAX_CONNECTIONS_PER_USER} connections to the daemon"
+_TOO_OFTEN = f"busy: a user may make {CONNECTIONS_PER_SECOND} connections to the daemon a second"
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +61,7 @@ class _Server:
         self._handler = handler
         self._users: dict[int, _User] = {}
         self._ration = Ration(MAX_CONNECTIONS_PER_USER, 1 / CONNECTIONS_PER_SECOND)
+        self._warnings = Ration(1, _SECONDS_BETWEEN_WARNINGS)
         self._loop = asyncio.get_running_loop()
         self._resumption = self._loop.call_soon(self._loop.add_reader, listener, self._accept)
 
@@ -87,17 +84,20 @@ class _Server:
                 return
 
     def _admit(self, peer: Peer) -> None:
-        who = subordinates.first_of(peer.uid)
+        who = peer.user()
         if refusal := who and self._over_limit(who):
             with contextlib.suppress(OSError), contextlib.closing(peer):
-                peer.offer(refusal)
+                peer.offer(protocol.encode_refusal(None, refusal))
+            if self._warnings.has_room(who):
+                self._warnings.take(who)
+                log.warning("turning uid %d away: %s", peer.uid, refusal)
             return
         if who:
             self._ration.take(who)
         self._users.setdefault(who, _User()).connections += 1
         in_background(self._serve(peer, who))
 
-    def _over_limit(self, who: int) -> bytes | None:
+    def _over_limit(self, who: int) -> str | None:
         if who in self._users and self._users[who].connections >= MAX_CONNECTIONS_PER_USER:
             return _TOO_MANY
         return None if self._ration.has_room(who) else _TOO_OFTEN

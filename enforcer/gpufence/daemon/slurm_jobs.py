@@ -13,6 +13,7 @@ from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..schedulers import job_members
 from ..schedulers.slurm import Slurm, numbering, steps
+from ..timeouts import wait_for
 from ..trail import Record
 from . import users
 from .adoption import Adoption
@@ -90,7 +91,7 @@ class SlurmJobs:
         self._slurm.meet(request.node, request.conf, hook)
         self._keeper.reconcile()
         with contextlib.suppress(asyncio.TimeoutError), logging_errors():
-            await asyncio.wait_for(self._adoption.check(), _CHECK_SECONDS)
+            await wait_for(self._adoption.check(), _CHECK_SECONDS)
         return await self._health.problem_on(request.node)
 
     async def _begin(self, job: protocol.SlurmProlog, hook: ProcessId, about: Record) -> None:

@@ -14,7 +14,8 @@ from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..node.members import find_daemon, kill_all
 from ..node.scans import SCAN_SECONDS
-from ..schedulers import Scheduler, job_members, lease_members
+from ..schedulers import Scheduler, lease_members, members_in
+from ..timeouts import wait_for
 from .chronicle import chronicle, name_some
 from .events import exit_of, in_background, logging_errors
 from .hardware import hardware
@@ -109,7 +110,7 @@ class Teardowns:
         dying = set(lease.killed or ())
         while True:
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._until_gone(lease, dying), deadline - now())
+                await wait_for(self._until_gone(lease, dying), deadline - now())
             holders = await self._inspector.inspect() if lease.gpus else []
             lease = self._ledger.get(lease.name) or lease  # its GPUs may have been renumbered
             own = (each for gpu in lease.gpus for each in rights.remaining(lease, gpu, holders))
@@ -124,7 +125,7 @@ class Teardowns:
         for cgroup in lease.cgroups:
             if lease.origin == "run" and not self._hierarchy.is_populated(cgroup):
                 self._hierarchy.remove(cgroup)  # or a command that is slow to start would join it
-            if daemon := find_daemon(job_members(self._hierarchy, cgroup, scheduler)):
+            if daemon := find_daemon(members_in(self._hierarchy, cgroup, lease, scheduler)):
                 log.error("not killing %s: its cgroup %s now holds %s", lease, cgroup.path, daemon)
             elif scheduler:
                 doomed += scheduler.kill(lease, cgroup)

@@ -17,7 +17,7 @@ from ..model import Holder
 from . import linux, processes
 
 _STALL_SECONDS = 1
-_MOST_PASSES = 32
+_USUAL_PASSES, _MOST_PASSES = 8, 32
 _MAPPED_FILE = re.compile(rb"000 (\w+:\w+ [1-9].*)")  # after the offset: filesystem, inode, path
 _MAPPING = re.compile(rb"^(\w+)-(\w+) \S+ \w+" + _MAPPED_FILE.pattern, re.M)
 _OPEN_FLAGS = re.compile(rb"^flags:\s*(\d+)", re.M)
@@ -37,14 +37,15 @@ class Scanner:
         mapped: dict[bytes, Device | None] = {}
         looks: list[_Look] = []
         seen = set(map(str, (os.getpid(), *self._stalled)))
-        # A process that exits before we have seen it may have left its descriptors to a child.
-        for number in range(_MOST_PASSES):
+        # A process that we have not seen in time may have left its descriptors to a child.
+        for number in range(1, _MOST_PASSES + 1):
             names = set(os.listdir("/proc")) - seen
             seen |= names
             pids = sorted(map(int, filter(str.isdecimal, names)), reverse=True)  # newest first
             latest = self._look_at(deque(_Look(pid, devices, mapped) for pid in pids))
             looks += latest
-            if number and not any(look.came_too_late for look in latest):
+            has_missed = any(look.came_too_late for look in latest)
+            if not latest or (number >= _USUAL_PASSES and not has_missed):
                 break
         for look in looks:
             if look.failure:

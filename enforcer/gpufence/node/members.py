@@ -1,11 +1,10 @@
 """The processes of a cgroup: who they are, and how to kill them and nobody else."""
 
 import os
-import time
 from collections.abc import Callable, Collection, Iterable
 
 from ..model import Cgroup, ProcessId
-from . import processes
+from . import freezer, processes
 from .cgroups import Hierarchy
 
 _DAEMONS = (
@@ -17,7 +16,6 @@ _DAEMONS = (
     "slurmctld",
     "slurmstepd",
 )
-_FREEZE_SECONDS = 0.1  # a process that is stuck in the kernel never freezes
 _MOST_LISTINGS = 16
 
 Spare = Callable[[list[ProcessId]], Collection[ProcessId]]
@@ -77,19 +75,12 @@ def freeze_and_kill(
     hierarchy: Hierarchy, cgroup: Cgroup, spare: Spare = lambda _: ()
 ) -> list[ProcessId]:
     """Also for kernels before 5.14. Frozen processes cannot fork, but SIGKILL still ends them."""
-    spared = {process.pid for process in spare(members(hierarchy, cgroup))}
+    if not hierarchy.is_populated(cgroup):  # a listing misses a process that keeps moving
+        return []
     signalled: set[ProcessId] = set()
-    try:
-        if hierarchy.pids(cgroup) <= spared:
-            return []  # and it thaws: the last daemon may have died after its kill
-        hierarchy.write(cgroup, "cgroup.freeze", "1")
-        deadline = time.monotonic() + _FREEZE_SECONDS
-        while hierarchy.is_running(cgroup) and time.monotonic() < deadline:
-            time.sleep(0.001)
+    with freezer.frozen(hierarchy, cgroup):
         while fresh := set(now := members(hierarchy, cgroup)).difference(spare(now), signalled):
             for process in fresh:
                 processes.kill(process)
             signalled |= fresh
-    finally:
-        hierarchy.write(cgroup, "cgroup.freeze", "0")
     return sorted(filter(processes.is_alive, signalled))

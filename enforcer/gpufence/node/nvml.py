@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..errors import describe, printable
 from ..gpu import pci_address
+from ..timeouts import wait_for
 from . import workers
 
 SURVEY_SECONDS = 20  # without persistence mode, each GPU takes a second or two to wake
@@ -67,7 +68,7 @@ class Surveyor:
             return Survey((), (f"NVML is stuck, in pid {self._child.pid}",))
         said: list[Card | str] = []
         try:
-            await asyncio.wait_for(self._read_into(said, with_use), SURVEY_SECONDS)
+            await wait_for(self._read_into(said, with_use), SURVEY_SECONDS)
         except asyncio.TimeoutError:
             said.append(f"NVML gave no answer in {SURVEY_SECONDS} s")
         except (OSError, ValueError) as error:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import NodeError, describe
 from ..model import Gpu, Holder
+from ..timeouts import wait_for
 from . import workers
 
 SCAN_SECONDS = 20
@@ -25,7 +26,7 @@ class ScannerChild:
         devices = sorted({device for gpu in gpus for device in gpu.devices})
         answer: dict[str, Any]
         try:
-            line = await asyncio.wait_for(self._ask(json.dumps(devices)), SCAN_SECONDS)
+            line = await wait_for(self._ask(json.dumps(devices)), SCAN_SECONDS)
             answer = json.loads(line) if line else {"error": "the scanner died"}
         except asyncio.TimeoutError:
             answer = {"error": f"no answer in {SCAN_SECONDS} s"}

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from asyncio.subprocess import PIPE, Process
 
+from ..timeouts import wait_for
 from . import python
 
 _EXIT_SECONDS = 1
@@ -21,4 +22,4 @@ async def stop(child: Process | None) -> None:
         with contextlib.suppress(ProcessLookupError):
             child.kill()
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(child.wait(), _EXIT_SECONDS)
+            await wait_for(child.wait(), _EXIT_SECONDS)

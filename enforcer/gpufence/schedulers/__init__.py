@@ -82,14 +82,22 @@ def job_members(
     return [process for process in present if not (scheduler and scheduler.is_own(process))]
 
 
+def members_in(
+    hierarchy: Hierarchy, cgroup: Cgroup, lease: Lease, scheduler: Scheduler | None
+) -> list[ProcessId]:
+    """Without a later job's. Until it has become the wrapper, that is a copy of its starter."""
+    present = job_members(hierarchy, cgroup, scheduler)
+    if scheduler and lease.owner:
+        return [each for each in present if scheduler.owner_of(each) in (None, lease.owner)]
+    return present
+
+
 def lease_members(
     hierarchy: Hierarchy, lease: Lease, scheduler: Scheduler | None
 ) -> list[ProcessId]:
-    """Without an earlier or a later job's in the same cgroup, and none where a daemon lives."""
+    """Without an earlier job's leftovers, and none from a cgroup where a daemon lives."""
     found = []
     for cgroup in lease.cgroups:
-        present = job_members(hierarchy, cgroup, scheduler)
+        present = members_in(hierarchy, cgroup, lease, scheduler)
         found += [] if find_daemon(present) else present
-    if scheduler and lease.owner:
-        found = [each for each in found if scheduler.owner_of(each) in (None, lease.owner)]
     return [each for each in found if each not in lease.leftovers]

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..errors import SchedulerError, describe
+from ..timeouts import wait_for
 
 _USUAL_SECONDS = 30  # the startd takes 3 to 4 just after a reconfig
 _LONGEST_COMPLAINT = 300
@@ -36,7 +37,7 @@ async def run(
     except OSError as error:
         raise SchedulerError(f"cannot run {name}: {describe(error)}") from error
     try:
-        output, complaint = await asyncio.wait_for(child.communicate(), seconds)
+        output, complaint = await wait_for(child.communicate(), seconds)
     except asyncio.TimeoutError:
         raise SchedulerError(f"{name} gave no answer in {seconds} s") from None
     finally:

@@ -93,9 +93,11 @@ def kill_job(hierarchy: Hierarchy, job: Cgroup) -> list[ProcessId]:
     doomed = []
     for part in hierarchy.descendants(job.path, 2) if hierarchy.exists(job) else ():
         if (step := _STEP.fullmatch(part.path)) and step[1] == job.path:
-            if step[3] == "user" and not _slurms_own(members(hierarchy, part)):
+            spared = {process.pid for process in _slurms_own(members(hierarchy, part))}
+            if step[3] == "user" and not spared:
                 doomed += kill_all(hierarchy, part)
-            else:  # a user's TaskEpilog can leave a process beside slurmstepd
+            elif step[3] == "user" or hierarchy.pids(part) - spared:
+                # A user's TaskEpilog can leave a process beside slurmstepd.
                 doomed += freeze_and_kill(hierarchy, part, _slurms_own)
     return doomed
 

@@ -1,0 +1,40 @@
+"""Freezes a cgroup for a moment. Were it left so, a job that joins it would never run."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from .. import files, paths
+from ..model import Cgroup
+from .cgroups import Hierarchy
+
+_FREEZE_SECONDS = 0.1  # a process that is stuck in the kernel never freezes
+_DEEPEST = 64
+_MARK = "frozen-"
+
+
+@contextlib.contextmanager
+def frozen(hierarchy: Hierarchy, cgroup: Cgroup) -> Iterator[None]:
+    mark = paths.RUN / f"{_MARK}{cgroup.id}"
+    with contextlib.suppress(OSError):
+        mark.touch()  # an empty file needs no room on a full /run
+    hierarchy.write(cgroup, "cgroup.freeze", "1")
+    try:
+        deadline = time.monotonic() + _FREEZE_SECONDS
+        while hierarchy.is_running(cgroup) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        yield
+    finally:
+        hierarchy.write(cgroup, "cgroup.freeze", "0")
+        with contextlib.suppress(OSError):
+            mark.unlink()
+
+
+def thaw_after_crash(hierarchy: Hierarchy) -> None:
+    """Only what we froze: a scheduler suspends its jobs in the same way."""
+    marks = {name for name in files.names_in(paths.RUN) if name.startswith(_MARK)}
+    for cgroup in hierarchy.descendants("/", _DEEPEST) if marks else ():
+        if f"{_MARK}{cgroup.id}" in marks:
+            hierarchy.write(cgroup, "cgroup.freeze", "0")
+    for name in marks:
+        (paths.RUN / name).unlink(missing_ok=True)
