@@ -166,3 +166,16 @@ def test_a_hung_daemon_does_not_hang_run(bare):
     bare.start_daemon()
     hang = f"kill -STOP {bare.daemon.pid}; exit 3"
     assert "timed out" in one_line(bare.gpufence("run", "--gpus", "0", "sh", "-c", hang), 3)
+
+
+def test_a_lease_rebuilt_without_gpus_goes_when_its_cgroup_empties(node):
+    job = node.start(GPUFENCE, "run", "--gpus", "none", "sh", "-c", "echo runs; exec sleep 600")
+    job.await_output("runs")
+    node.stop_daemon()
+    node.output("rm", "/run/gpufence/ledger.json")
+    node.start_daemon()
+    [lease] = node.leases().values()
+    assert lease["origin"] == "recovered"
+    job.signal(signal.SIGKILL)
+    until(lambda: not node.leases(), "the lease to go")
+    assert not node.exists(f"/sys/fs/cgroup{lease['cgroups'][0]}")

@@ -35,7 +35,9 @@ class OwnCgroups:
             self.remove_spent()
 
     def remove_spent(self) -> None:
-        leased = {cgroup.path for lease in self._ledger for cgroup in lease.cgroups}
+        # A lease that was in teardown is rebuilt without GPUs, and nothing else would end it.
+        needed = (lease for lease in self._ledger if lease.gpus or lease.origin != "recovered")
+        leased = {cgroup.path for lease in needed for cgroup in lease.cgroups}
         with logging_errors():
             # Deepest first, and none that has come to hold another lease's.
             unused = (
