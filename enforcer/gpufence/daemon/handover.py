@@ -97,8 +97,8 @@ class Handovers:
         self._requests[waiter] = _Request(outcome, callers, self.now())
         escorts: list[asyncio.Future[None]] = []
         try:
+            self._drop_ended_ahead_of(waiter)  # before anyone else can advance the queue
             await asyncio.sleep(0)  # requests that come together are committed together
-            self._drop_ended_ahead_of(waiter)
             self.advance()
             if not outcome.done():
                 escorts.append(asyncio.ensure_future(first_exit_of(callers)))
@@ -123,7 +123,7 @@ class Handovers:
         """The news of a caller's exit may still be on its way, and must cost nobody a refusal."""
         ahead = {id(each.waiter) for each in self._ledger.obstacles_to(waiter) if each.waiter}
         for other in (each for each in self._ledger.waiters if id(each.lease) in ahead):
-            if not all(map(processes.is_alive, self._requests[other].callers)):
+            if any(map(processes.is_dying, self._requests[other].callers)):
                 self._ledger.withdraw(other)
                 self._requests[other].outcome.set_exception(_ended_early(other.lease))
 

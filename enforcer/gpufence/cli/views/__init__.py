@@ -48,7 +48,8 @@ class _Table(Table):
             return
         for row in zip(*columns, strict=True):
             for at, (text, width) in enumerate(zip(row, widths, strict=True)):
-                padded = f"{_GAP * bool(at)}{text.plain}{' ' * (width - text.cell_len)}"
+                yield Segment(_GAP * bool(at))
+                padded = text.plain + " " * (width - text.cell_len)
                 yield Segment(padded, console.get_style(text.style or "none"))
             yield Segment.line()
 
