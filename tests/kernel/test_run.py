@@ -168,8 +168,9 @@ def test_a_hung_daemon_does_not_hang_run(bare):
     assert "timed out" in one_line(bare.gpufence("run", "--gpus", "0", "sh", "-c", hang), 3)
 
 
-def test_a_lease_rebuilt_without_gpus_goes_when_its_cgroup_empties(node):
-    job = node.start(GPUFENCE, "run", "--gpus", "none", "sh", "-c", "echo runs; exec sleep 600")
+@pytest.mark.parametrize("gpus", ["none", "0"])
+def test_a_rebuilt_lease_goes_when_its_cgroup_empties(node, gpus):
+    job = node.start(GPUFENCE, "run", "--gpus", gpus, "sh", "-c", "echo runs; exec sleep 600")
     job.await_output("runs")
     node.stop_daemon()
     node.output("rm", "/run/gpufence/ledger.json")
@@ -179,3 +180,15 @@ def test_a_lease_rebuilt_without_gpus_goes_when_its_cgroup_empties(node):
     job.signal(signal.SIGKILL)
     until(lambda: not node.leases(), "the lease to go")
     assert not node.exists(f"/sys/fs/cgroup{lease['cgroups'][0]}")
+
+
+def test_a_job_that_ended_before_the_ledger_was_lost_frees_its_gpu(node):
+    job = node.start(*RUN, "sh", "-c", "echo runs; exec sleep 600")
+    job.await_output("runs")
+    node.stop_daemon()
+    job.signal(signal.SIGTERM)
+    job.await_output("ends when it is back")
+    node.output("rm", "/run/gpufence/ledger.json")
+    node.start_daemon()
+    assert opened(node.output(*RUN, PROBE)) == [{2}]
+    assert leftovers(node) == ("", {})

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from .. import files, paths
 from ..errors import RefusedError
-from ..model import is_within
+from ..model import Lease, is_within
 from ..node.cgroups import Hierarchy
 from ..schedulers.slurm import steps
 from .events import logging_errors
@@ -35,8 +35,7 @@ class OwnCgroups:
             self.remove_spent()
 
     def remove_spent(self) -> None:
-        # A lease that was in teardown is rebuilt without GPUs, and nothing else would end it.
-        needed = (lease for lease in self._ledger if lease.gpus or lease.origin != "recovered")
+        needed = filter(self._keeps_an_empty_cgroup, self._ledger)
         leased = {cgroup.path for lease in needed for cgroup in lease.cgroups}
         with logging_errors():
             # Deepest first, and none that has come to hold another lease's.
@@ -47,6 +46,14 @@ class OwnCgroups:
             )
             if removed := set(filter(self._remove, unused)):
                 self._save(self._paths - removed)
+
+    def _keeps_an_empty_cgroup(self, lease: Lease) -> bool:
+        """A rebuilt lease has lost its owner, so only its cgroup can show that `run` is over."""
+        if lease.origin != "recovered":
+            return True
+        path = lease.cgroups[0].path
+        can_idle = path not in self._paths or steps.is_job_cgroup(path)
+        return bool(lease.gpus) and can_idle
 
     def _remove(self, path: str) -> bool:
         try:
