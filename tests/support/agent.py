@@ -62,7 +62,7 @@ def run(argv, **options):
 
 
 def serve():
-    for number in (signal.SIGINT, signal.SIGQUIT):
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)  # a background test run hands them down ignored
     while True:
         try:
