@@ -195,7 +195,10 @@ class Slurm(Origin):
         (HOME / job.name).unlink(missing_ok=True)
 
     async def end(self, job):
-        self.evict(job)
+        if job.pid:
+            self.evict(job)
+        else:  # a failed Prolog requeues it
+            _publish(job.name, f"{job.name}|{job.name}|PENDING|1|{job.user}||||||\n")
         if await self._hook("epilog", job):
             await self.check_health()
 
