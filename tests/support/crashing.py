@@ -11,7 +11,7 @@ from gpufence.node import linux
 from gpufence.node.cgroups import Hierarchy
 from gpufence_bpf import syscalls
 
-FUSE = Path("/run/crash-after")  # N, counted from when this file appears
+FUSE = Path("/dev/shm/crash-after")  # N, counted from when it appears; /run can be full
 
 _CHANGES = {
     files: ["replace"],
