@@ -125,6 +125,7 @@ def test_records_are_read_as_they_were_written(records):
 
 @given(damaged(LINES) | damaged_json(RECORDS).map(json.dumps))
 @example(json.dumps(record(user=[])))
+@example(json.dumps(record(job=True)))
 @example(json.dumps(record(gpus=[{"id": "x", "mig": 1}])))
 @example(json.dumps(record(gpus=[{"id": "x", "mig": {}}])))
 @example(json.dumps(record("lease", since="0", gpus=[{"id": "x"}])))

@@ -25,6 +25,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "count": (int,),
     "seconds": (float,),
     "by_admin": (bool,),
+    "job": _TEXT_OR_NONE,
     "user": _TEXT_OR_NONE,
     "since": _TEXT_OR_NONE,
 }
