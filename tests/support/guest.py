@@ -117,6 +117,8 @@ def _qemu(image, payload, console):
     options = {
         "-accel": "tcg",
         "-cpu": "qemu64",
+        # Its clock counts instructions, so a slow or busy host runs out none of its time limits.
+        "-icount": "shift=0",
         "-m": "1536",
         "-display": "none",
         "-nic": "none",
