@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections import Counter
 
+from .jobs import MINORS
+
 
 class Violation(Exception):
     pass
@@ -30,8 +32,8 @@ class Books:
                 victim.may_be_ended |= one.preempts and not one.is_answered.is_set()
         self.jobs.append(job)
 
-    def unclaimed(self, gpus):
-        return [gpu for gpu in gpus if not any(gpu in job.gpus for job in self.jobs)]
+    def unclaimed(self):
+        return [gpu for gpu in range(len(MINORS)) if not any(gpu in job.gpus for job in self.jobs)]
 
     def begin_fault(self, name):
         self._faults[name] += 1

@@ -13,7 +13,7 @@ from support.crashing import FUSE
 from support.programs import make_maps_small
 
 from .books import until
-from .jobs import MINORS, Job, folder
+from .jobs import Job, folder
 from .origins import FAILS, HANGS, remove_cgroup
 from .service import insist
 
@@ -45,12 +45,9 @@ class Faults:
             "full map of grants": lambda: self._fill_map(shares_a_gpu=True),
         } | {name: lambda disk=disk: self._fill_disk(disk) for name, disk in _DISKS.items()}
 
-    def _free_gpus(self):
-        return self._books.unclaimed(range(len(MINORS)))
-
     async def cause(self, name):
         if name == "full map of grants":  # not as part of the fault: some jobs wait for its end
-            await until(self._free_gpus, "a GPU for ballast")
+            await until(self._books.unclaimed, "a GPU for ballast")
         self._books.begin_fault(name)
         await (self.crashes | self.others)[name]()
         self._books.end_fault(name)
@@ -114,7 +111,7 @@ class Faults:
         """With leases of its own, since the daemon removes entries that it did not make."""
         claim = Job(self._books, "ballast", self._random)
         if shares_a_gpu:
-            claim.gpus = self._free_gpus()[:1]
+            claim.gpus = self._books.unclaimed()[:1]
         self._books.enter(claim)
         gpus, cgroups = "".join(map(str, claim.gpus)) or "none", []
         while True:

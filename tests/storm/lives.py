@@ -5,7 +5,7 @@ import contextlib
 import time
 
 from .books import until
-from .jobs import MANNERS, MINORS, Job
+from .jobs import MANNERS, Job
 from .origins import Grant, Hookless, Htcondor, Run, Slurm, remove_cgroup
 from .service import insist
 
@@ -40,7 +40,7 @@ class Lives:
 
     def _choose_gpus(self, job):
         random, origin = job.random, job.origin
-        approach, free = _weighted(random, _APPROACHES), self._books.unclaimed(range(len(MINORS)))
+        approach, free = _weighted(random, _APPROACHES), self._books.unclaimed()
         if approach == "free":
             job.gpus = sorted(random.sample(free, min(len(free), random.choice([1, 1, 1, 2, 3]))))
             job.shares = origin.can_ask_for_more and random.random() < 0.2
