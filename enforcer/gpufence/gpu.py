@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 _PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([0-9a-f]{2})\.([0-7])", re.I)
 
+EXCLUDED = "the driver excludes it"
 _LOST = "it has left the node"
 
 Device = tuple[int, int]  # major and minor
@@ -51,7 +52,7 @@ class Gpu:
     """A MIG instance has its parent's address, index and minor."""
 
     address: str  # on the PCI bus
-    index: int | None  # nvidia-smi's, which is PCI order; AMD's GPUs follow
+    index: int | None  # nvidia-smi's, if it has one and that is certain; AMD's GPUs follow
     uuid: str | None
     major: int
     minor: int | None  # of /dev/nvidiaN, or of an AMD GPU's render node

@@ -12,7 +12,8 @@ STALE_BESIDE_ROCM = ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 _INDEX = re.compile(r"(?:cuda)?([0-9]{1,4})")
 _NODE = re.compile(r"(?:/dev/)?nvidia([0-9]{1,4})")
-_RENDER_NODE = re.compile(r"(?:/dev/dri/)?(renderd[0-9]{1,7})")
+_DRM_NODE = re.compile(r"(?:/dev/dri/)?((?:renderd|card)[0-9]{1,7})")
+_CAPABILITY = re.compile(r"(?:/dev/nvidia-caps/)?(nvidia-cap[0-9]{1,7})")
 _MIG_BY_IDS = re.compile(r"(?:mig-)?([^/]+)/([0-9]{1,4})/([0-9]{1,4})")
 _MIG_PREFIX = re.compile(r"(?:gpu-)?(mig-[0-9a-f][0-9a-f-]*)")
 _UUID_PREFIX = re.compile(r"(?:gpu-)?([0-9a-f][0-9a-f-]*)")
@@ -48,6 +49,12 @@ def find(entry: str, gpus: Sequence[Gpu]) -> Gpu:
     if not found and is_mig(entry):
         count = sum(bool(gpu.mig) for gpu in gpus)
         raise NeedsNvmlError(f"unknown MIG instance {entry!r}: this node has {count} of them")
+    if not found and _INDEX.fullmatch(entry.lower()) and any(map(_has_unknown_index, gpus)):
+        unsure = next(filter(_has_unknown_index, gpus))
+        raise NeedsNvmlError(
+            f"cannot tell which GPU has nvidia-smi's index {entry!r}, because NVML has not listed "
+            f"the one at {unsure.address}: name it by its UUID or its device file"
+        )
     if not found:
         whole = [gpu for gpu in gpus if not gpu.mig]
         known = ", ".join(map(str, whole)) or "no GPU to fence, or its driver is not loaded"
@@ -63,6 +70,10 @@ def find(entry: str, gpus: Sequence[Gpu]) -> Gpu:
     return found[0]
 
 
+def _has_unknown_index(gpu: Gpu) -> bool:
+    return gpu.index is None and not gpu.problem
+
+
 def is_mig(entry: str) -> bool:
     return entry.lower().startswith(("mig-", "gpu-mig-")) or bool(_MIG_BY_IDS.fullmatch(entry))
 
@@ -74,20 +85,29 @@ def matches(entry: str, gpus: Sequence[Gpu]) -> list[Gpu]:
         return [g for g in gpus if g.mig and g.mig[1:] == ids and any(map(g.overlaps, parents))]
     if match := _MIG_PREFIX.fullmatch(entry):
         return [gpu for gpu in gpus if (gpu.uuid or "").lower().startswith(match[1])]
+    if match := _CAPABILITY.fullmatch(entry):
+        return [g for g in gpus if g.mig and (g.device or "").endswith(f"/{match[1]}")]
     gpus = [gpu for gpu in gpus if not gpu.mig]
-    if match := _RENDER_NODE.fullmatch(entry):
+    if match := _DRM_NODE.fullmatch(entry):
         return [g for g in gpus if any(f.path.lower().endswith(f"/{match[1]}") for f in g.drm)]
     if match := _INDEX.fullmatch(entry):
         return [gpu for gpu in gpus if gpu.index == int(match[1])]
     if match := _NODE.fullmatch(entry):
         return [gpu for gpu in gpus if gpu.minor == int(match[1]) and not gpu.amd]
     if "/" in entry:
-        return [gpu for gpu in gpus if gpu.key.lower() == entry]
-    if address := pci_address(entry):
-        return [gpu for gpu in gpus if pci_address(gpu.address) == address]
+        card, _, partition = entry.partition("/")
+        return [gpu for gpu in at_address(card, gpus) if gpu.amd and str(gpu.amd[0]) == partition]
+    if pci_address(entry):
+        return at_address(entry, gpus)[:1]  # an AMD card's first partition goes by its address
     if match := _UUID_PREFIX.fullmatch(entry):
         return [gpu for gpu in gpus if (gpu.uuid or "").lower().startswith(f"gpu-{match[1]}")]
     return []
+
+
+def at_address(text: str, gpus: Sequence[Gpu]) -> list[Gpu]:
+    """The GPU at a PCI address, or all the partitions of an AMD card."""
+    address = pci_address(text)
+    return [gpu for gpu in gpus if address and not gpu.mig and pci_address(gpu.address) == address]
 
 
 def visible_devices(gpus: Sequence[Gpu], style: str) -> str:
@@ -102,7 +122,7 @@ def visible_devices(gpus: Sequence[Gpu], style: str) -> str:
 
 def unfenced_devices(gpus: Sequence[Gpu]) -> str:
     """Where every GPU can be opened. For one maker."""
-    if all(gpu.uuid for gpu in gpus) or any(gpu.mig for gpu in gpus):
+    if all(gpu.uuid for gpu in gpus) or any(gpu.mig or gpu.index is None for gpu in gpus):
         return ",".join(gpu.id for gpu in gpus)
     return ",".join(str(gpu.amd.ordinal if gpu.amd else gpu.index) for gpu in gpus)
 

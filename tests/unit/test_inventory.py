@@ -1,9 +1,12 @@
+import ctypes
+
+import pynvml
 import pytest
 
 from gpufence.node import inventory
 from gpufence.node.inventory import mig
 from gpufence.node.inventory.nvidia import gpu_major
-from gpufence.node.nvml import Card, Instance, Survey
+from gpufence.node.nvml import Card, Instance, Survey, Tally
 from support.node import UUIDS
 
 
@@ -163,3 +166,25 @@ def test_an_apu_or_a_display_adapter_is_fenced_only_by_name(proc, choice, fenced
     if choice == "headless":
         assert [gpu.id for gpu in found] == ["0000:d1:00.0", "0000:d1:00.0/1"]
         assert [gpu.amd for gpu in found] == [(0, 2, 2), (1, 3, 2)]
+
+
+@pytest.mark.parametrize(
+    ("tally", "indices"),
+    [
+        (None, [0, None, None, None]),
+        (Tally(("0000:01:00.0", "0000:02:00.0"), failed=0), [0, None, None, 1]),
+        (Tally(("0000:01:00.0", "0000:02:00.0"), failed=2), [0, 1, 2, 3]),
+        (Tally(("0000:01:00.0", "0000:02:00.0"), failed=1), [0, None, None, None]),
+    ],
+    ids=["not asked", "both left out", "both lost", "one of each"],
+)
+def test_case_40_an_index_is_nvmls_or_there_is_none(proc, tally, indices):
+    for at in range(4):
+        identity = "Model: Unknown" if at in (1, 2) else f"GPU UUID: {UUIDS[at % 2]}"
+        add(proc, f"0000:0{at}:00.0", identity, f"Device Minor: {at}")
+    assert [gpu.index for gpu in read_gpus(proc, survey=Survey(tally=tally))] == indices
+
+
+def test_the_nvidia_ml_py_in_use_reads_nvmls_list_of_processes_right():
+    assert ctypes.sizeof(pynvml.c_nvmlProcessInfo_t) == 24
+    assert hasattr(pynvml, "nvmlDeviceGetComputeRunningProcesses_v2")

@@ -1,22 +1,25 @@
 """The daemon's view of the GPUs. The driver can hang, and NVML is asked only where it must be."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
 from ..errors import NeedsNvmlError, NodeError, NvmlFailedError, UnusableGpuError
-from ..gpu import Gpu, pci_address
+from ..gpu import EXCLUDED, Gpu, pci_address
 from ..node import inventory
 from ..node.nvml import Card, Survey, Surveyor
 from ..sharing import SharedCall
+from ..timeouts import wait_for
 from . import uevents
 from .events import SlowCall, in_background
 
 T = TypeVar("T")
 
 _DRIVER_SECONDS = 20
+_FIRST_SURVEY_SECONDS = 3
 _FIRST_RETRY_SECONDS, _RESURVEY_SECONDS = 5, 300
 
 
@@ -90,7 +93,7 @@ class Hardware:
     ) -> T:
         """Resolves names. After a reconfiguration, a MIG UUID can mean other instance ids."""
         try:
-            outcome = choice(await self.gpus())
+            outcome = choice(await self._checked_gpus())
             if not any(gpu.mig for gpu in chosen(outcome)):
                 return outcome
         except NeedsNvmlError:
@@ -102,6 +105,15 @@ class Hardware:
         except NeedsNvmlError as error:
             kind = NvmlFailedError if latest.failures else UnusableGpuError
             raise kind("; ".join((*latest.failures, str(error)))) from error
+
+    async def _checked_gpus(self) -> list[Gpu]:
+        """A GPU with no UUID is asleep or dead, and only NVML tells which. It gets a moment."""
+        gpus = await self.gpus()
+        has_nameless = any(_needs_nvml(gpu) and not (gpu.uuid or gpu.mig) for gpu in gpus)
+        if has_nameless and not self._is_surveyed:
+            with contextlib.suppress(asyncio.TimeoutError):
+                return await wait_for(self.surveyed_gpus(), _FIRST_SURVEY_SECONDS)
+        return gpus
 
     def _read_gpus(self) -> list[Gpu]:
         return inventory.read_gpus(self._amd_gpus, self.survey, adapters=self._fingerprint.adapters)
@@ -160,8 +172,10 @@ class Hardware:
         self._latest = replace(survey, cards=cards)
         # One failure must not make every UUID unknown, and so take every instance offline.
         earlier = (c for c in self.survey.cards if not self._latest.card(c.address, None, None))
-        self.survey = replace(survey, cards=(*cards, *earlier))
-        if survey.failures:
+        is_current = self._fingerprint.folders == began_with.folders
+        tally = (survey.tally if is_current else None) or self.survey.tally
+        self.survey = replace(survey, cards=(*cards, *earlier), tally=tally)
+        if survey.failures or (tally and tally.unnamed):
             self._resurveys_at = time.monotonic() + self._retry_seconds
             self._retry_seconds = min(2 * self._retry_seconds, _RESURVEY_SECONDS)
         else:
@@ -169,8 +183,8 @@ class Hardware:
 
 
 def _needs_nvml(gpu: Gpu) -> bool:
-    is_complete = gpu.uuid and gpu.minor is not None
-    return bool(gpu.mig) or not (gpu.amd or gpu.index is None or is_complete)
+    is_complete = gpu.uuid and gpu.minor is not None and gpu.index is not None
+    return bool(gpu.mig) or not (gpu.amd or gpu.problem == EXCLUDED or is_complete)
 
 
 hardware = Hardware()  # a process has one node

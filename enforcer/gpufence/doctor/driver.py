@@ -3,13 +3,11 @@
 import os
 from collections.abc import Iterator
 
-from ..node.nvml import Survey
 from ..verify import Finding, hardware, note, some
 from .site import Site
 
 
 def check(site: Site) -> Iterator[Finding]:
-    """It does not ask NVML, which would wake the GPUs."""
     whole = [gpu for gpu in site.gpus if not gpu.mig]
     instances = len(site.gpus) - len(whole)
     site.seen["driver"] = f"{len(whole) or 'no'} GPU{'s' * (len(whole) > 1)} to fence"
@@ -18,12 +16,14 @@ def check(site: Site) -> Iterator[Finding]:
         message = "no driver shows a GPU; the guard closes NVIDIA's before their driver loads"
         yield note("no-gpu", message, "nvidia-smi   # on a node that should have some")
     yield from hardware.wrong_files(site.gpus)
-    yield from hardware.notes(Survey(), site.gpus)
+    yield from hardware.left_out_by_nvml(site.survey, site.gpus)
+    yield from hardware.notes(site.survey, site.gpus)
     nvidia = [gpu for gpu in whole if not gpu.amd and not gpu.problem]
     if missing := [gpu.device for gpu in nvidia if gpu.device and not os.path.exists(gpu.device)]:
         message = f"the driver has not yet made {some(missing)}, and slurmd waits for such files"
         yield note("no-device-file", message, "systemctl enable --now nvidia-persistenced")
-    if nameless := [str(gpu) for gpu in nvidia if not gpu.uuid]:
+    asleep = {gpu.address for gpu in site.nameless_gpus}
+    if nameless := [str(gpu) for gpu in nvidia if gpu.address in asleep]:
         message = (
             f"the driver gives no UUID for {some(nameless)}, so jobs that name one wait for NVML"
         )

@@ -1,5 +1,6 @@
 """What the checks share."""
 
+import asyncio
 import contextlib
 import os
 from functools import cached_property
@@ -10,6 +11,7 @@ from ..errors import ConfigError, GpufenceError, NodeError
 from ..gpu import Gpu
 from ..node import inventory
 from ..node.cgroups import Hierarchy
+from ..node.nvml import Survey, Surveyor
 
 
 class Site:
@@ -47,7 +49,17 @@ class Site:
 
     @cached_property
     def gpus(self) -> list[Gpu]:
-        return inventory.read_gpus(self.config.amd_gpus)
+        return inventory.read_gpus(self.config.amd_gpus, self.survey)
+
+    @cached_property
+    def survey(self) -> Survey:
+        """NVML wakes the GPUs, so it is asked only if one of them has no UUID, and may be dead."""
+        return asyncio.run(Surveyor().survey()) if self.nameless_gpus else Survey()
+
+    @cached_property
+    def nameless_gpus(self) -> list[Gpu]:
+        gpus = inventory.read_gpus(self.config.amd_gpus)
+        return [gpu for gpu in gpus if not (gpu.uuid or gpu.amd or gpu.mig or gpu.problem)]
 
     def setting(self, key: str, value: object) -> str:
         """The fix for one of gpufence's own."""

@@ -41,10 +41,18 @@ class Card:
     used_bytes: int | None  # beyond what the driver reserves
 
 
+class Tally(NamedTuple):
+    """How NVML's list of GPUs compares with procfs's."""
+
+    unnamed: tuple[str, ...]  # addresses in procfs for which NVML described no GPU
+    failed: int  # GPUs that NVML counts, and gives an error for
+
+
 @dataclass(frozen=True)
 class Survey:
     cards: tuple[Card, ...] = ()
     failures: tuple[str, ...] = ()
+    tally: Tally | None = None  # None unless NVML went through its whole list
 
     def card(self, address: str, uuid: str | None, minor: int | None) -> Card | None:
         """None too if procfs now says otherwise: the survey is then of an earlier state."""
@@ -66,7 +74,7 @@ class Surveyor:
         """
         if self._child and self._child.returncode is None:
             return Survey((), (f"NVML is stuck, in pid {self._child.pid}",))
-        said: list[Card | str] = []
+        said: list[Card | Tally | str] = []
         try:
             await wait_for(self._read_into(said, with_use), SURVEY_SECONDS)
         except asyncio.TimeoutError:
@@ -78,12 +86,13 @@ class Surveyor:
         return Survey(
             tuple(each for each in said if isinstance(each, Card)),
             tuple(printable(each) for each in said if isinstance(each, str)),
+            next((each for each in said if isinstance(each, Tally)), None),
         )
 
     async def stop(self) -> None:
         await workers.stop(self._child)
 
-    async def _read_into(self, said: list[Card | str], with_use: bool) -> None:
+    async def _read_into(self, said: list[Card | Tally | str], with_use: bool) -> None:
         self._child = child = await workers.start(
             "gpufence.node.surveyor", *["--use"] * with_use, longest_line=_MOST_BYTES
         )
@@ -95,12 +104,14 @@ class Surveyor:
             said.append(f"NVML crashed, with status {child.returncode}")
 
 
-def _decode(line: bytes) -> Card | str:
-    """A card, or a failure."""
-    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+def _decode(line: bytes) -> Card | Tally | str:
+    """A card, the closing tally, or a failure."""
+    with contextlib.suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
         message = json.loads(line)
         if "failure" in message:
             return str(message["failure"])
+        if "unnamed" in message:
+            return Tally(tuple(map(str, message["unnamed"])), int(message["failed"]))
         if _is_sound(card := _card(**message["card"])):
             return card
     return f"cannot read NVML's answer {line.decode(errors='replace').strip()[:200]!r}"

@@ -11,14 +11,19 @@ from typing import Any
 
 import pynvml
 
+from .. import files
+from ..gpu import pci_address
 from . import linux
 
+_PROCFS_GPUS = "/proc/driver/nvidia/gpus"
 _NO_INSTANCE = 0xFFFFFFFF
 _one_line_at_a_time = threading.Lock()
 
 
 def main() -> None:
     linux.set_parent_death_signal(signal.SIGKILL)
+    # Listed before NVML starts, so that a GPU that appears later does not count as left out.
+    in_procfs = sorted(files.names_in(_PROCFS_GPUS))
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
@@ -27,17 +32,24 @@ def main() -> None:
         return
     # Side by side, so that one that hangs holds up no other.
     with ThreadPoolExecutor(max(count, 1)) as threads:
-        list(threads.map(_report, range(count)))
+        answers = list(threads.map(_report, range(count)))
+    if any(answers):
+        unnamed = [each for each in in_procfs if pci_address(each) not in answers]
+        _say(unnamed=unnamed, failed=answers.count(None))
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlShutdown()
 
 
-def _report(index: int) -> None:
+def _report(index: int) -> tuple[int, ...] | None:
+    """Prints one GPU. Returns its PCI address, or None if NVML gives an error for it."""
     try:
         # By index: beside a lost GPU, a lookup by UUID can fail for healthy ones.
-        _say(card=_card(pynvml.nvmlDeviceGetHandleByIndex(index)))
+        card = _card(pynvml.nvmlDeviceGetHandleByIndex(index))
     except pynvml.NVMLError as error:
         _say(failure=f"NVML gives error {error.value} for nvidia-smi's GPU {index}: {error}")
+        return None
+    _say(card=card)
+    return pci_address(str(card["address"]))
 
 
 def _card(handle: Any) -> dict[str, object]:
@@ -79,9 +91,9 @@ def _instances(handle: Any) -> Iterator[tuple[int, int, str]]:
 def _processes(handle: Any) -> Iterator[tuple[int | None, ...]]:
     for kind in ("Compute", "Graphics", "MPSCompute"):
         for version in ("v3", "v2"):  # drivers before 510 have only the second
-            listing = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_{version}", None)
+            listing = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_{version}")
             with contextlib.suppress(pynvml.NVMLError):
-                for process in listing(handle) if listing else ():
+                for process in listing(handle):
                     ids = (process.gpuInstanceId, process.computeInstanceId)
                     instance = (None if each == _NO_INSTANCE else each for each in ids)
                     yield process.pid, *instance, kind != "Graphics"

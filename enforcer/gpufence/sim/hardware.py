@@ -97,9 +97,10 @@ def _procfs(machine: Machine, capabilities: dict[str, int]) -> Iterator[tuple[st
             path = f"nvidia/capabilities/{name.replace('/', '/mig/', 1)}/access"
             yield path, f"DeviceFileMinor: {capabilities[name]}\nDeviceFileMode: 292\n"
         yield f"nvidia/capabilities/gpu{gpu.minor}/mig/.keep", ""
-        uuid = gpu.uuid if gpu.uuid_in_procfs else "GPU-????????-????-????-????-????????????"
+        is_named = gpu.uuid_in_procfs and gpu.has_started
+        uuid = gpu.uuid if is_named else "GPU-????????-????-????-????-????????????"
         information = (
-            "Model: \t\t Simulated GPU\n"
+            f"Model: \t\t {'Simulated GPU' if gpu.has_started else 'Unknown'}\n"
             f"GPU UUID: \t {uuid}\n"
             "Bus Type: \t PCIe\n"
             f"Bus Location: \t {gpu.address}\n"
@@ -112,7 +113,7 @@ def _procfs(machine: Machine, capabilities: dict[str, int]) -> Iterator[tuple[st
 def _nvml_state(machine: Machine, capabilities: dict[str, int]) -> Iterator[str]:
     """As nvml.c reads it."""
     yield f"sleep {machine.nvml_sleeps}\n"
-    for gpu in machine.nvidia:
+    for gpu in (each for each in machine.nvidia if each.has_started):
         yield f"gpu {gpu.address} {gpu.uuid} {gpu.minor} {gpu.nvml_error} {gpu.used_bytes}\n"
         minors = (capabilities[name] for name in _capability_names(gpu))
         for gi, ci, uuid in gpu.instances:

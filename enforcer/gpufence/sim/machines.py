@@ -23,6 +23,7 @@ class Nvidia:
     instances: tuple[Instance, ...] = ()
     has_drm_nodes: bool = True
     uuid_in_procfs: bool = True
+    has_started: bool = True  # or else procfs lists it, nameless, and NVML does not
     nvml_error: int = 0
     used_bytes: int = 0
     pids: tuple[int, ...] = ()  # those that NVML lists

@@ -5,9 +5,9 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 
-from ..gpu import DeviceFile, Gpu
+from ..gpu import EXCLUDED, DeviceFile, Gpu
 from ..node.nvml import Card, Survey
-from . import Finding, note
+from . import Finding, note, some
 from .jobs import Job
 
 _MIB = 1 << 20
@@ -26,6 +26,15 @@ def wrong_files(gpus: Sequence[Gpu]) -> Iterator[Finding]:
             yield Finding(
                 "wrong-device-file", message, f"rm {file.path}   # the driver makes it again"
             )
+
+
+def left_out_by_nvml(survey: Survey, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    """The GPUs that procfs lists and nvidia-smi does not, which shifts every later index."""
+    unnamed = survey.tally.unnamed if survey.tally else ()
+    unnumbered = (gpu for gpu in gpus if gpu.index is None and gpu.problem != EXCLUDED)
+    if missing := sorted({gpu.address for gpu in unnumbered if gpu.address in unnamed}):
+        message = f"the driver has a GPU at {some(missing)}, and NVML does not list it"
+        yield Finding("dead-gpu", message, "journalctl --dmesg --grep NVRM   # shows why it failed")
 
 
 def notes(survey: Survey, gpus: Sequence[Gpu]) -> Iterator[Finding]:

@@ -9,7 +9,7 @@ from .. import client, protocol
 from ..errors import GpufenceError, NodeError
 from ..gpu import DeviceFile, Gpu
 from ..node import processes
-from . import Finding, access, hardware, holders, jobs, leases, note, slurm, some
+from . import Finding, access, hardware, holders, jobs, leases, note, read_gpus, slurm, some
 from .access import Access, Subject
 from .facts import Facts
 from .holders import Use
@@ -66,6 +66,7 @@ def _look_at_node() -> Report:
     report.found += (finding for finding, _, _ in jobs.given_twice(facts.jobs))
     report.found += (finding for books in facts.books for finding in slurm.compare(books))
     report.found += hardware.wrong_files(facts.gpus)
+    report.found += hardware.left_out_by_nvml(facts.survey, read_gpus(facts.survey))
     report.found += hardware.notes(facts.survey, facts.gpus)
     report.found += hardware.memory_in_use(facts.survey, facts.gpus, facts.jobs)
     report.found += (*holders.unseen(facts), *_of_daemon())

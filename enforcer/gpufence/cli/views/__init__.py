@@ -70,4 +70,6 @@ def verdict(can_open: bool) -> Text:
 
 def number(index: int | None, mig: dict[str, int] | None) -> str:
     """As a GPU can be named on the command line."""
-    return f"{index}/{mig['gi']}/{mig['ci']}" if mig else "-" if index is None else str(index)
+    if index is None:
+        return "-"
+    return f"{index}/{mig['gi']}/{mig['ci']}" if mig else str(index)

@@ -92,10 +92,8 @@ def _gpus(status: Reply, is_narrow: bool) -> Iterator[RenderableType]:
             gpu["uuid"],
         )
         if is_narrow:
-            device, uuid = (
-                device and device.rpartition("/")[2],
-                uuid and uuid[: len("GPU-12345678")],
-            )
+            device = device and device.rpartition("/")[2]
+            uuid = uuid and _shortened(uuid, [each["uuid"] or "" for each in status["gpus"]])
             if not gpu["mig"] and (free := instances[gpu["index"], "free"]):
                 names = f"{names} {free} instances free".lstrip()
         if not (is_narrow and gpu["mig"] and gpu["state"] == "free"):
@@ -103,15 +101,21 @@ def _gpus(status: Reply, is_narrow: bool) -> Iterator[RenderableType]:
     yield rows
     for gpu in status["gpus"]:
         if gpu["problem"]:
-            yield cell(f"GPU {gpu['pci_address']} cannot be leased: {gpu['problem']}", "red")
+            place = _name(gpu) if gpu["mig"] or gpu["vendor"] == "amd" else gpu["pci_address"]
+            yield cell(f"GPU {place} cannot be leased: {gpu['problem']}", "red")
         for quarantine in gpu["quarantines"]:
             by = " by an admin" if quarantine["by_admin"] else ""
-            name = gpu["pci_address"] if gpu["index"] is None else _number(gpu)
-            yield cell(f"GPU {name} is quarantined{by}: {quarantine['reason']}", "red")
+            yield cell(f"GPU {_name(gpu)} is quarantined{by}: {quarantine['reason']}", "red")
+
+
+def _shortened(uuid: str, others: list[str]) -> str:
+    """Only as far as it still names one GPU on the command line."""
+    short = uuid[: len("GPU-12345678")]
+    return short if sum(each.startswith(short) for each in others) == 1 else uuid
 
 
 def _leases(status: Reply) -> Iterator[RenderableType]:
-    index_of = {gpu["id"]: _number(gpu) for gpu in status["gpus"]}
+    index_of = {gpu["id"]: _name(gpu) for gpu in status["gpus"]}
     rows = table("Lease", "User", "GPUs", "State", "For", "Cgroups")
     for lease in status["leases"] + status["waiting"]:
         indices = ",".join(index_of.get(gpu, gpu) for gpu in lease["gpus"])
@@ -124,6 +128,10 @@ def _leases(status: Reply) -> Iterator[RenderableType]:
 
 def _number(gpu: Reply) -> str:
     return number(gpu["index"], gpu["mig"])
+
+
+def _name(gpu: Reply) -> str:
+    return gpu["id"] if gpu["index"] is None else _number(gpu)
 
 
 def _span(seconds: float) -> str:

@@ -1,11 +1,11 @@
 """The node's GPUs, from procfs and sysfs. They are read afresh: the hardware can change."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ...gpu import Device, Gpu, pci_address
+from ...gpu import EXCLUDED, Device, Gpu, pci_address
 from ..nvml import Card, Survey
 from . import amd, drm, mig, nvidia
 
@@ -36,7 +36,7 @@ def read_gpus(
     adapters = drm.read_adapters(root) if adapters is None else adapters
     whole = nvidia.read_gpus(root, adapters, survey or Survey())
     found = mig.with_instances(whole, survey or Survey(), root)
-    first = sum(gpu.index is not None for gpu in whole)
+    first = sum(gpu.problem != EXCLUDED for gpu in whole)
     others = amd.read_gpus(root, adapters, amd_gpus)
     return found + [replace(gpu, index=index) for index, gpu in enumerate(others, first)]
 
@@ -46,9 +46,7 @@ def fenced_ranges(amd_gpus: AmdChoice = "headless", root: Path = _ROOT) -> tuple
     adapters = drm.read_adapters(root)
     files = [file for address in nvidia.addresses(root) for file in drm.files_at(address, adapters)]
     files += (file for gpu in amd.read_gpus(root, adapters, amd_gpus) for file in gpu.drm)
-    ranges = [DeviceRange(nvidia.gpu_major(root), 0, nvidia.LAST_GPU_MINOR)]
-    if (major := mig.capability_major(root)) is not None:
-        ranges.append(DeviceRange(major, *mig.capability_span(root)))
+    ranges = _nvidia_ranges(root)
     for major, minor in sorted({file.device for file in files}):
         if ranges[-1].includes(major, minor - 1):
             ranges[-1] = ranges[-1]._replace(last_minor=max(minor, ranges[-1].last_minor))
@@ -57,10 +55,18 @@ def fenced_ranges(amd_gpus: AmdChoice = "headless", root: Path = _ROOT) -> tuple
     return tuple(ranges)
 
 
-def names_a_gpu(devices: Collection[Device], root: Path = _ROOT) -> bool:
-    """Whether one has the numbers of an NVIDIA GPU, present or not."""
-    span = DeviceRange(nvidia.gpu_major(root), 0, nvidia.LAST_GPU_MINOR)
-    return any(span.includes(*device) for device in devices)
+def fenced_among(devices: Collection[Device], gpus: Iterable[Gpu]) -> set[Device]:
+    """Those that the guard closes: any file of these GPUs, and the numbers kept for NVIDIA's."""
+    known = {device for gpu in gpus for device in gpu.devices}
+    spans = _nvidia_ranges(_ROOT)
+    return {each for each in devices if each in known or any(s.includes(*each) for s in spans)}
+
+
+def _nvidia_ranges(root: Path) -> list[DeviceRange]:
+    ranges = [DeviceRange(nvidia.gpu_major(root), 0, nvidia.LAST_GPU_MINOR)]
+    if (major := mig.capability_major(root)) is not None:
+        ranges.append(DeviceRange(major, *mig.capability_span(root)))
+    return ranges
 
 
 class Fingerprint(NamedTuple):

@@ -4,12 +4,14 @@ import contextlib
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ... import files
-from ...gpu import Gpu, pci_address
-from ..nvml import Survey
+from ...gpu import EXCLUDED, Gpu, pci_address
+from ..nvml import Survey, Tally
 from . import drm
 
 DEFAULT_MAJOR = 195  # reserved for NVIDIA, so it can be fenced before the driver loads
@@ -19,6 +21,14 @@ _GPUS = "{}/proc/driver/nvidia/gpus"
 _DRIVER_NAMES = ("nvidia", "nvidia-frontend")  # from driver 545 on, and before
 _MINOR = re.compile(r"[0-9]{1,7}")
 _UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
+_NOT_STARTED = "NVML does not list it, so the driver has failed to start it"
+
+
+class _Entry(NamedTuple):
+    """One GPU's folder in procfs."""
+
+    gpu: Gpu
+    never_started: bool = False  # the driver knows neither its model nor its UUID
 
 
 def character_majors(root: Path) -> dict[str, int]:
@@ -50,10 +60,11 @@ def identities(root: Path) -> list[tuple[str, int]]:
 
 def read_gpus(root: Path, adapters: list[drm.Adapter], survey: Survey) -> list[Gpu]:
     major = gpu_major(root)
-    gpus: list[Gpu] = []
-    for address in addresses(root):
-        gpu = _read_gpu(root, address, major, sum(gpu.index is not None for gpu in gpus), survey)
-        gpus.append(replace(gpu, drm=drm.files_at(gpu.address, adapters)))
+    entries = [_read_gpu(root, address, major, survey) for address in addresses(root)]
+    gpus = [
+        replace(gpu, drm=drm.files_at(gpu.address, adapters))
+        for gpu in _with_indices(entries, survey.tally, root)
+    ]
 
     minors = Counter(gpu.minor for gpu in gpus if gpu.minor is not None)
     uuids = Counter(gpu.uuid for gpu in gpus)
@@ -69,13 +80,42 @@ def read_gpus(root: Path, adapters: list[drm.Adapter], survey: Survey) -> list[G
     ]
 
 
-def _read_gpu(root: Path, address: str, major: int, index: int, survey: Survey) -> Gpu:
+def _with_indices(entries: list[_Entry], tally: Tally | None, root: Path) -> Iterator[Gpu]:
+    """Gives each GPU nvidia-smi's index, which counts in PCI order the GPUs that NVML lists.
+
+    After a GPU that NVML may or may not list, no index is certain, and so none is given.
+    """
+    candidates = [entry.gpu for entry in entries if entry.gpu.problem != EXCLUDED]
+    unnamed = [gpu for gpu in candidates if tally and gpu.address in tally.unnamed]
+    # NVML also leaves out the GPUs that its caller may not open.
+    if any(_is_closed_to_us(gpu, root) for gpu in unnamed):
+        tally = None
+    index: int | None = 0
+    for gpu, never_started in entries:
+        if gpu not in candidates:
+            yield gpu
+        elif tally and gpu in unnamed and not tally.failed:
+            yield gpu if gpu.uuid else replace(gpu, problem=_NOT_STARTED)
+        else:
+            is_in_doubt = gpu in unnamed and tally.failed < len(unnamed) if tally else never_started
+            index = None if is_in_doubt else index
+            yield replace(gpu, index=index)
+            index = None if index is None else index + 1
+
+
+def _is_closed_to_us(gpu: Gpu, root: Path) -> bool:
+    file = root / f"dev/nvidia{gpu.minor}"
+    return file.exists() and not os.access(file, os.R_OK | os.W_OK)
+
+
+def _read_gpu(root: Path, address: str, major: int, survey: Survey) -> _Entry:
     path = f"{_GPUS.format(root)}/{address}/information"
     try:
         text = files.read_text(path)
     except OSError as error:
-        # It keeps its index, or every later GPU would answer to the wrong one.
-        return Gpu(address, index, None, major, None, f"cannot read {path}: {error.strerror}")
+        return _Entry(
+            Gpu(address, None, None, major, None, f"cannot read {path}: {error.strerror}")
+        )
 
     lines = (line.partition(":") for line in text.splitlines())
     fields = {key.strip(): value.strip() for key, _, value in lines}
@@ -84,8 +124,10 @@ def _read_gpu(root: Path, address: str, major: int, index: int, survey: Survey) 
     minor = int(number[0]) if number else None
     if card := survey.card(address, uuid, minor):
         uuid, minor = card.uuid, card.minor
+    problem = None
     if "Yes" in (fields.get("GPU Excluded"), fields.get("Blacklisted")):
-        return Gpu(address, None, uuid, major, None, "the driver excludes it")
-    if minor is None or minor > LAST_GPU_MINOR:
-        return Gpu(address, index, uuid, major, None, f"{path} gives no usable Device Minor")
-    return Gpu(address, index, uuid, major, minor)
+        minor, problem = None, EXCLUDED
+    elif minor is None or minor > LAST_GPU_MINOR:
+        minor, problem = None, f"{path} gives no usable Device Minor"
+    never_started = not uuid and fields.get("Model") == "Unknown"
+    return _Entry(Gpu(address, None, uuid, major, minor, problem), never_started)
