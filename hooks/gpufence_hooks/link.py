@@ -22,6 +22,10 @@ class LinkError(Exception):
     """The daemon refused, or did not answer."""
 
 
+class OutOfTimeError(LinkError):
+    """The daemon has the request, and the hook can wait no longer for its answer."""
+
+
 def is_enforcing() -> bool:
     """In audit mode, and after disarm, no job is refused and no node drained."""
     return _read("mode") not in ("audit", "disarmed")
@@ -31,18 +35,22 @@ def is_disarmed() -> bool:
     return _read("mode") == "disarmed"
 
 
-def ask(operation: str, patience: float, **fields: object) -> dict[str, Any]:
-    """Waits that long for a daemon that is silent, or restarting, and then asks it again."""
+def ask(operation: str, patience: float, deadline: float, **fields: object) -> dict[str, Any]:
+    """Sends a request, and returns the reply.
+
+    It waits `patience` seconds for a daemon that is silent or restarting. A daemon that is at work
+    has until `deadline`, on the monotonic clock.
+    """
     request = json.dumps({"version": _PROTOCOL_VERSION, "op": operation, **fields}) + "\n"
-    deadline = None
+    last_try = None
     while True:
         try:
-            reply = _decode(_exchange(request.encode(), patience))
+            reply = _decode(_exchange(request.encode(), patience, deadline))
             break
         except (OSError, ValueError) as error:
-            deadline = deadline or time.monotonic() + patience
+            last_try = last_try or min(time.monotonic() + patience, deadline)
             is_hung = isinstance(error, TimeoutError)
-            if is_hung or time.monotonic() >= deadline or not is_enforcing():
+            if is_hung or time.monotonic() >= last_try or not is_enforcing():
                 raise LinkError(_describe_silence(error)) from error
             time.sleep(_RETRY_SECONDS)
     if reply.get("ok") is not True:
@@ -68,12 +76,15 @@ def _decode(line: bytes) -> dict[str, Any]:
     raise ValueError("its reply is not a JSON object")
 
 
-def _exchange(request: bytes, patience: float) -> bytes:
+def _exchange(request: bytes, patience: float, deadline: float) -> bytes:
     with socket.socket(socket.AF_UNIX) as connection:
         # A second at a time, so that disarm frees the jobs that a hung daemon holds up.
         send(connection, request, 1)
         reply, silent = b"", 0
         while not reply.endswith(b"\n"):
+            if (remaining := deadline - time.monotonic()) <= 0:
+                raise OutOfTimeError("the daemon was still at work when the hook's time ran out")
+            connection.settimeout(min(remaining, 1))
             try:
                 if not (piece := connection.recv(1 << 16)):
                     raise ConnectionResetError(0, "it hung up")

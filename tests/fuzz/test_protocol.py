@@ -1,6 +1,7 @@
 """Requests and replies, as the daemon, the CLI and Slurm's hooks read them."""
 
 import json
+import math
 from dataclasses import asdict
 from unittest import mock
 
@@ -58,7 +59,7 @@ def spoiled(lines):
 
 def hook_hears(line):
     with mock.patch.object(link, "_exchange", return_value=line):
-        return link.ask("slurm-health", 0)
+        return link.ask("slurm-health", 0, math.inf)
 
 
 @pytest.fixture(scope="module", autouse=True)

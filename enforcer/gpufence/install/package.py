@@ -15,6 +15,7 @@ from gpufence_hooks import CRON_OPTION, HTCONDOR_WRAPPER, SITE_WRAPPER_VARIABLE
 from gpufence_hooks import slurm as slurm_hooks
 from gpufence_hooks.slurm import SlurmError, slurmd
 from gpufence_hooks.slurm.chain import site_programs
+from gpufence_hooks.slurm.conf import Conf
 
 from .. import files, store
 from ..errors import NodeError, warn
@@ -94,7 +95,7 @@ def _stand_in(name: str) -> str:
     running, programs = slurmd.find(None), []
     slurm = running.slurm if running else slurmd.Installation()
     try:
-        programs = site_programs(slurm, key)
+        programs = site_programs(slurm, Conf(slurm.find_conf()), key)
     except SlurmError as error:
         if Path(slurm.tool("slurmd")).is_absolute():
             warn(f"a stand-in for the {key} hook would run no {key} of yours: {error}")

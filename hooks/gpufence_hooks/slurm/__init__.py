@@ -1,5 +1,6 @@
 """Slurm's hooks, and what they and the daemon both need to know of a Slurm installation."""
 
+import re
 import sys
 import syslog
 from pathlib import Path
@@ -13,10 +14,19 @@ HOOKS = {
 }
 # One file for each lease, named JOB@SCOPE after its cgroup. TaskProlog has its own copy of this.
 NUMBERINGS = Path("/run/gpufence/slurm")
+# One file for each node, with the names of the GRES other than gpu that hold a fenced device.
+OTHER_GRES = Path("/run/gpufence/slurm-gres")
+
+_UNREACHABLE = re.compile("gave no answer|Unable to contact|timed out|Zero Bytes|standby", re.I)
 
 
 class SlurmError(Exception):
     """Slurm's files or tools gave no usable answer."""
+
+
+def is_unreachable(error: Exception) -> bool:
+    """Whether a tool failed because the controller is down or slow, which waiting can mend."""
+    return bool(_UNREACHABLE.search(str(error)))
 
 
 def say(message: str) -> None:

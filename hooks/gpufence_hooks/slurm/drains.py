@@ -14,7 +14,7 @@ _SIGNATURE = "gpufence: "
 _LAST_DRAIN = RUN / "slurm-drained"
 _SETTLING_SECONDS = 10
 # Without accounting, 24.11 keeps a resumed node's reason, and gives it to its own next drain.
-_RESUMED = "Reason=was drained by gpufence, and resumed"
+_RESUMED = "was drained by gpufence, and resumed"
 
 
 class NodeState(NamedTuple):
@@ -35,6 +35,11 @@ class NodeState(NamedTuple):
     @property
     def is_ours(self) -> bool:
         return "DRAIN" in self.flags and self.reason.startswith(_SIGNATURE)
+
+    @property
+    def is_prolog_error(self) -> bool:
+        """Whether Slurm has drained it for a Prolog that failed."""
+        return "DRAIN" in self.flags and self.reason in ("Prolog error", _RESUMED)
 
     @property
     def is_anothers(self) -> bool:
@@ -67,14 +72,24 @@ class Drains:
         if (state := self.state()).is_ours:
             self._update("State=DRAIN", f"Reason={cause}, after {state.reason}")
 
-    def resume(self, state: NodeState) -> None:
+    def claim(self, problem: str) -> NodeState:
+        """Makes Slurm's own drain ours, so that it ends when our cause does."""
+        self._update("State=DRAIN", f"Reason={_SIGNATURE}{problem}")
+        return self.state()
+
+    def can_resume(self, state: NodeState) -> bool:
         with contextlib.suppress(OSError):
             if 0 <= time.time() - _LAST_DRAIN.stat().st_mtime < _SETTLING_SECONDS:
-                return
-        if state.is_ours and not any(flag.startswith("REBOOT") for flag in state.flags):
-            self._update("State=UNDRAIN", _RESUMED)  # RESUME would bring up a node that is down
-        elif state.reason.startswith(_SIGNATURE) and not (state.is_ours or state.is_anothers):
-            self._update(_RESUMED)
+                return False
+        return state.is_ours and not any(flag.startswith("REBOOT") for flag in state.flags)
+
+    def resume(self) -> None:
+        self._update("State=UNDRAIN", f"Reason={_RESUMED}")  # RESUME would end a DOWN as well
+
+    def clear_stale_reason(self, state: NodeState) -> None:
+        """After an admin has resumed the node, our reason must not make a later drain ours."""
+        if state.reason.startswith(_SIGNATURE) and not (state.is_ours or state.is_anothers):
+            self._update(f"Reason={_RESUMED}")
 
     def _update(self, *changes: str) -> None:
         self._slurm.run("scontrol", "update", f"NodeName={self._node}", *changes)

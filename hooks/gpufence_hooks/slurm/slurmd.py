@@ -1,9 +1,11 @@
 """Finds slurmd, and through it Slurm's tools and files. Hooks get no PATH."""
 
+import math
 import os
 import re
 import shutil
 import subprocess
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +27,7 @@ class Installation(NamedTuple):
 
     slurmd: Path | None = None
     conf: Path | None = None  # None leaves it to the tools
+    deadline: float = math.inf  # on the monotonic clock: no tool runs past it
 
     def tool(self, name: str) -> str:
         """Also for slurmd, which works only under that name."""
@@ -39,6 +42,7 @@ class Installation(NamedTuple):
         return kept | {"PATH": _USUAL_PATH} | ({"SLURM_CONF": str(self.conf)} if self.conf else {})
 
     def run(self, name: str, *arguments: str) -> str:
+        seconds = max(min(_TOOL_SECONDS, self.deadline - time.monotonic()), 0)
         try:
             result = subprocess.run(
                 [self.tool(name), *arguments],
@@ -46,12 +50,12 @@ class Installation(NamedTuple):
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 errors="replace",
-                timeout=_TOOL_SECONDS,
+                timeout=seconds,
             )
         except OSError as error:
             raise SlurmError(f"cannot run {name}: {error.strerror}") from error
         except subprocess.TimeoutExpired:
-            raise SlurmError(f"{name} gave no answer in {_TOOL_SECONDS} s") from None
+            raise SlurmError(f"{name} gave no answer in {seconds:.0f} s") from None
         if result.returncode != 0:
             raise SlurmError(f"{name} failed: {' '.join((result.stderr or result.stdout).split())}")
         return result.stdout
@@ -76,9 +80,15 @@ class Slurmd(NamedTuple):
     slurm: Installation
     node: str | None  # None if it goes by the host's name
     dynamic: tuple[str, ...]  # the options that define a dynamic node
+    keeps_pid: bool = False  # over a reconfiguration, as it does under -D
 
     def serves(self, node: str | None) -> bool:
         return node is None or self.node in (None, node)
+
+
+def is_configless(conf: Path) -> bool:
+    """Whether a slurm.conf is the copy that a configless slurmd keeps of the controller's."""
+    return conf == _CONFIGLESS or conf.parent.resolve().name == "conf-cache"
 
 
 def parse_version(text: str) -> Version:
@@ -127,7 +137,7 @@ def _inspect(pid: int) -> Slurmd | None:
         conf = options.get("-f") or environment.get("SLURM_CONF", "")
     dynamic = ("-Z", "--conf", options.get("--conf", "")) if "-Z" in options else ()
     slurm = Installation(program, Path(conf) if conf.startswith("/") else None)
-    return Slurmd(pid, slurm, options.get("-N"), dynamic)
+    return Slurmd(pid, slurm, options.get("-N"), dynamic, "-D" in options)
 
 
 def _options(arguments: list[str]) -> dict[str, str]:

@@ -80,7 +80,7 @@ def test_a_jobs_name_cannot_pass_for_its_gpus(cluster, n1):
     cluster.set_up().launch()
     name = "x\n     Nodes=n1 CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:3)\n\nJobId=99 JobName=y"
     job = cluster.submit("$report; pause 1", "--gres=gpu:1", "--job-name", name).paused()
-    assert job.reports == [({0}, "0")] and set(n1.findings()) == {"unreadable-job"}
+    assert job.reports == [({0}, "0")] and n1.findings() == {}
 
 
 def test_an_unkillable_holder_drains_the_node_until_it_is_gone(cluster, n1):
@@ -151,7 +151,6 @@ def test_with_no_daemon_only_jobs_with_gpus_are_refused(cluster, n1):
     assert job.await_state("PENDING").reports == []
     n1.start_daemon()
     n1.await_resumed()
-    cluster.output("scontrol", "release", job.id)
     assert job.finished().reports == [({0}, "0")]
 
 
@@ -194,5 +193,4 @@ def test_without_contain_it_says_so(cluster, n1):
     job.await_state("PENDING")
     cluster.replace("PrologFlags=Alloc", "PrologFlags=Contain").reconfigure()
     n1.await_resumed()
-    cluster.output("scontrol", "release", job.id)
     assert job.finished().reports == [({0}, "0")]

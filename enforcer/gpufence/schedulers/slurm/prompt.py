@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gpufence_hooks.slurm.programs import check_now
+from gpufence_hooks.slurm.health import check_now
 
 from ...errors import GpufenceError, describe, warn
 from ...node.cgroups import Hierarchy
