@@ -77,9 +77,10 @@ def test_positions_follow_slurmds_list_and_not_its_index():
     )
     devices = gres.parse(output)
     assert [files[0] for files in devices.files] == [f"/dev/nvidia{minor}" for minor in "7201"]
+    assert devices.others == {"nic": [["/dev/mlx0"]]} and not devices.has_one_type
     assert not devices.can_share and gres.parse(record("mps", 100, "/dev/nvidia0")).can_share
     with pytest.raises(UnusableGpuError, match="names GPU 4, and slurmd -G lists 4"):
-        gres.resolve(4, devices, [])
+        gres.resolve(("gpu", 4), devices, [])
     with pytest.raises(SchedulerError, match="counts 3 GPUs"):
         gres.parse(record("gpu", 3, "/dev/nvidia[0-1]"))
 
@@ -89,16 +90,15 @@ def test_a_file_is_known_by_its_device_numbers(tmp_path, monkeypatch):
     monkeypatch.setattr(inventory.nvidia, "gpu_major", lambda _: os.major(null))
     gpu = Gpu("0000:40:00.0", 0, None, os.major(null), os.minor(null))
     (tmp_path / "nvidia7").symlink_to("/dev/null")
-    (tmp_path / "nvidia-cap3").symlink_to("/dev/tty")
 
     def resolve(*files):
-        return gres.resolve(0, gres.DeviceList([list(map(str, files))], False), [gpu])
+        return gres.resolve(("gpu", 0), gres.DeviceList([list(map(str, files))], False), [gpu])
 
     assert resolve(tmp_path / "nvidia7") == resolve("/dev/tty", "/dev/null") == gpu
     assert resolve("/dev/tty") is None
     for files, why in (
         (["/dev/zero"], "not one GPU"),
-        (["/dev/null", tmp_path / "nvidia-cap3"], "capabilities of no MIG instance of GPU 0"),
+        (["/dev/null", "/dev/zero"], "capabilities of no MIG instance of GPU 0"),
         ([tmp_path], "not a character device"),
         ([tmp_path / "gone"], "cannot find"),
     ):
@@ -119,18 +119,33 @@ def test_a_file_is_known_by_its_device_numbers(tmp_path, monkeypatch):
         ("gpu:a100_1g.5gb:4(S:0-1),gpu:v100:no_consume:2,bandwidth:4G", (6, None, set())),
         ("gpu:(null):0(IDX:N/A),shard:(null):6(4/4,0/4,2/4)", (0, set(), {0, 2})),
         ("gpu:1(IDX:0),shard:1(-/1,1/1),mps:50(IDX:2)", (1, {0}, {1, 2})),
+        ("gpu:t4:1(IDX:0),gpu:a40:0(IDX:)", (1, {0}, set())),
+        ("gpu:0(IDX:1)", (0, set(), {1})),
     ],
 )
 def test_the_use_of_gpus(text, use):
     assert controller.parse_use(text) == use
 
 
-def test_a_job_with_two_lines_for_one_node_is_in_doubt():
-    text = "JobId=1\n     Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:2)\n"
-    assert controller.parse_job_use(text, "n2").whole == {2}
-    assert controller.parse_job_use(text, "n3") is None
-    assert controller.parse_job_use(text + text.replace("IDX:2", "IDX:3"), "n2") is None
-    assert controller.parse_job_use(text.replace("n[1-2]", "n["), "n2") is None
+def test_case_33_a_node_counts_shares_for_each_type_apart():
+    booked = "gpu:t4:0(IDX:N/A),shard:t4:0(0/2),shard:a40:3(1/2,0/2,2/2)"
+    assert controller.parse_use(booked, ["t4", "a40", "a40", "a40"]).shared == {1, 3}
+    assert controller.parse_use(booked, ["a40", "t4", "a40", "a40"]).shared == {0, 3}
+
+
+def test_only_the_lines_after_a_jobs_first_time_count():
+    real = "     Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:2)\n"
+    forged = real.replace("IDX:2", "IDX:3").replace("1-2", "1-3")
+    text = f"JobId=1 JobName=\n{forged}   SubmitTime=MARK1\n{real}   Comment=\n{forged}"
+    found = [controller.parse_job_gres(text, node, "MARK") for node in ("n2", "n3")]
+    assert found == ["gpu:1(IDX:2)", None]
+
+
+def test_the_places_of_a_job_include_other_gres_that_hold_gpus():
+    text = "Big:1(IDX:1),nic:1(IDX:0),gpu:t4:1(IDX:0),gpu:a40:2(IDX:2-3)"
+    assert controller.parse_places(text, ["Big"]) == {("Big", 1), *(("gpu", n) for n in (0, 2, 3))}
+    with pytest.raises(SchedulerError, match="does not say which"):
+        controller.parse_places("gpu(CNT:2),gpu:2", [])
 
 
 def test_the_queue():
@@ -217,12 +232,13 @@ def test_with_pyxis_there_is_no_task_prolog(tmp_path, monkeypatch):
     conf_of(tmp_path, "TaskPlugin=task/cgroup")
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
     (tmp_path / "plugstack.conf").write_text("# pyxis\ninclude *.spank\n")
-    assert "\nTaskProlog=" in integrate.integrate()[0]
+    assert "\nTaskProlog=" in integrate.integrate().configuration
     (tmp_path / "a.spank").write_text("required /usr/lib/slurm/spank_pyxis.so\n")
-    lines, warnings = integrate.integrate()
-    assert "TaskProlog" not in lines and "set ConstrainDevices=yes" in "".join(warnings)
+    found = integrate.integrate()
+    assert "TaskProlog" not in found.configuration
+    assert "set ConstrainDevices=yes" in "".join(found.warnings)
     (tmp_path / "cgroup.conf").write_text("ConstrainDevices=yes")
-    assert "ConstrainDevices" not in "".join(integrate.integrate()[1])
+    assert "ConstrainDevices" not in "".join(integrate.integrate().warnings)
 
 
 def test_task_prolog_fails_no_task_whatever_options_its_shell_inherits(tmp_path):

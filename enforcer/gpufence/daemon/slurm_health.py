@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from ..errors import GpufenceError, describe
 from ..model import Gpu, Identity
-from ..schedulers.slurm import Slurm, gres
+from ..schedulers.slurm import Slurm, gres, numbering
+from ..schedulers.slurm.gres import Place
+from ..schedulers.slurm.setup import Setup
 from .events import in_background
 from .handover import BlockedError
 from .hardware import hardware
@@ -20,8 +22,9 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 60, 3600
 
 class _Refusal(NamedTuple):
     problem: str
-    positions: tuple[int, ...]
+    places: tuple[Place, ...]
     holds_until: float  # unless a new try shows the cause, and so can show its end
+    setup: Setup | None  # as it was then: a new load deserves a new try
 
 
 class SlurmHealth:
@@ -41,14 +44,14 @@ class SlurmHealth:
         refusals = self._refusals.items() if self._keeper.enforcing and not found else ()
         return found + [f"{node} stays drained for now: {each.problem}" for node, each in refusals]
 
-    def note_refusal(self, node: str, positions: Iterable[int], error: Exception) -> None:
+    def note_refusal(self, node: str, places: Iterable[Place], error: Exception) -> None:
         self._nodes.add(node)
         if isinstance(error, BlockedError):
             for other in filter(None, (each.holder or each.waiter for each in error.obstacles)):
                 self._contests[node][other.identity] = str(error)
         else:
-            ends = time.monotonic() + self._pause
-            self._refusals[node] = _Refusal(describe(error), tuple(positions), ends)
+            ends, setup = time.monotonic() + self._pause, self._slurm.last_known_setup(node)
+            self._refusals[node] = _Refusal(describe(error), tuple(places), ends, setup)
             self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
 
     def note_success(self) -> None:
@@ -57,7 +60,7 @@ class SlurmHealth:
     def quarantine_on(self, node: str) -> str | None:
         if not self._keeper.enforcing:
             return None
-        offered = self._offered(node)
+        offered = [gpu for gpu in self._offered(node) if not self._is_in_use(gpu)]
         found = (each for each in self._ledger.quarantines if any(map(each.covers, offered)))
         return next((f"{each.gpu} is quarantined: {each.reason}" for each in found), None)
 
@@ -80,9 +83,10 @@ class SlurmHealth:
         try:
             setup = await self._slurm.setup(node)
             # A list that is too short fails by itself, so only a person gives one beyond it.
-            known = range(len(setup.devices.files))
-            positions = [each for each in (refusal.positions if refusal else ()) if each in known]
-            setup.gpus_at(positions, await hardware.gpus())
+            places = set(refusal.places if refusal else ()).intersection(setup.devices.places())
+            gpus = await hardware.gpus()
+            numbering.list_other_gres(node, gres.other_kinds_with_gpus(setup.devices, gpus))
+            setup.gpus_at(places, gpus)
             problem = setup.flaw
         except (GpufenceError, OSError) as error:
             problem = describe(error)
@@ -90,11 +94,20 @@ class SlurmHealth:
             return
         if problem:
             self._refusals[node] = refusal._replace(problem=problem, holds_until=0)
-        elif time.monotonic() >= refusal.holds_until:
+        elif time.monotonic() >= refusal.holds_until or setup is not refusal.setup:
             del self._refusals[node]
 
     def _offered(self, node: str) -> list[Gpu]:
         """A GPU that Slurm gives to no job is no reason to drain."""
         gpus = hardware.last_seen
         setup = self._slurm.last_known_setup(node)
-        return list(filter(None, gres.leasable(setup.devices, gpus))) if setup else gpus
+        return list(gres.leasable(setup.devices, gpus).values()) if setup else gpus
+
+    def _is_in_use(self, gpu: Gpu) -> bool:
+        """Whether one of Slurm's jobs has all of it, so that Slurm cannot give it out yet."""
+        leases = (each for each in self._ledger.live() if each.origin == self._slurm.name)
+        return any(
+            any(map(gpu.is_same, lease.gpus)) and gpu.key not in lease.shared
+            for lease in leases
+            if not lease.provisional
+        )

@@ -3,8 +3,11 @@
 import asyncio
 import contextlib
 import logging
+import time
 import weakref
 from dataclasses import replace
+
+from gpufence_hooks.slurm import is_unreachable
 
 from .. import protocol, trail
 from ..errors import GpufenceError, JobEndedError, RefusedError, SchedulerError, describe
@@ -12,7 +15,8 @@ from ..model import Cgroup, Gpu, Lease, ProcessId, State
 from ..node import processes
 from ..node.cgroups import Hierarchy
 from ..schedulers import job_members
-from ..schedulers.slurm import Slurm, numbering, steps
+from ..schedulers.slurm import Allocation, Slurm, gres, numbering, steps
+from ..schedulers.slurm.setup import Setup
 from ..timeouts import wait_for
 from ..trail import Record
 from . import users
@@ -26,7 +30,8 @@ from .own_cgroups import OwnCgroups
 from .slurm_health import SlurmHealth
 from .teardown import Teardowns
 
-_CONTROLLER_TRIES, _RETRY_SECONDS = 4, 2  # each try itself waits for a controller that restarts
+_RETRY_SECONDS = 2
+_MEMORY_SECONDS = 60
 _LOCK_TRIES, _LOCK_PAUSE_SECONDS = 60, 0.05
 _CHECK_SECONDS = 5
 
@@ -56,20 +61,35 @@ class SlurmJobs:
         self._health = health
         self._locks: weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock]
         self._locks = weakref.WeakValueDictionary()
+        self._met_until: dict[tuple[str, str], float] = {}
         keeper.after_each_commit(self._remove_spent_numberings)
+
+    def lock(self, node: str, job_id: str) -> asyncio.Lock:
+        """Whoever changes a job's lease holds this."""
+        return self._locks.setdefault((node, job_id), asyncio.Lock())
+
+    def has_met(self, node: str, job_id: str) -> bool:
+        """Whether a hook has spoken of this job in the last minute."""
+        return self._met_until.get((node, job_id), 0) > time.monotonic()
 
     async def begin(self, job: protocol.SlurmProlog, hook: ProcessId) -> None:
         """No process of the job exists yet, and as a rule no cgroup."""
-        self._slurm.meet(job.node, job.conf, hook)
-        async with self._locks.setdefault((job.node, job.job_id), asyncio.Lock()):
+        self._meet(job, hook)
+        async with self.lock(job.node, job.job_id):
             about: Record = {"job": job.job_id, "uid": job.uid, "origin": self._slurm.name}
+            allocation = _hinted(job)
             try:
-                await self._begin(job, hook, about)
+                setup = await self._slurm.setup(job.node)
+                self._slurm.note_prolog(job.node)
+                if setup.flaw:
+                    raise RefusedError(setup.flaw)
+                allocation = await self._allocation(job, setup)
+                await self._begin(job, setup, allocation, hook, about)
                 self._health.note_success()
             except JobEndedError as error:
                 log.info("%s", error)  # a failure would drain the node over a cancelled job
             except (GpufenceError, OSError) as error:
-                self._health.note_refusal(job.node, _positions(job), error)
+                self._health.note_refusal(job.node, allocation.places, error)
                 about["user"] = about.get("user") or await users.user_name(job.uid)
                 message = f"cannot fence job {job.job_id}: {describe(error)}"
                 chronicle.refused(message, about, self._keeper.enforcing)
@@ -77,8 +97,8 @@ class SlurmJobs:
 
     async def end(self, job: protocol.SlurmEpilog, hook: ProcessId) -> str | None:
         """Returns after teardown, with why the node should start no more GPU jobs."""
-        self._slurm.meet(job.node, job.conf, hook)
-        async with self._locks.setdefault((job.node, job.job_id), asyncio.Lock()):
+        self._meet(job, hook)
+        async with self.lock(job.node, job.job_id):
             for lease in self._leases_of(job):
                 if await self._still_runs(lease, job, hook):
                     log.warning("ignoring an Epilog for %s, which Slurm says is running", lease)
@@ -94,14 +114,47 @@ class SlurmJobs:
             await wait_for(self._adoption.check(), _CHECK_SECONDS)
         return await self._health.problem_on(request.node)
 
-    async def _begin(self, job: protocol.SlurmProlog, hook: ProcessId, about: Record) -> None:
+    def _meet(self, job: protocol.SlurmJobRequest, hook: ProcessId) -> None:
+        self._slurm.meet(job.node, job.conf, hook)
+        now = time.monotonic()
+        self._met_until = {key: end for key, end in self._met_until.items() if end > now}
+        self._met_until[job.node, job.job_id] = now + _MEMORY_SECONDS
+
+    async def _allocation(self, job: protocol.SlurmProlog, setup: Setup) -> Allocation:
+        """Prolog's variable will do on a plain node. Elsewhere only the controller knows.
+
+        The variable has the GPUs of only one type, marks no shards, and leaves out other GRES.
+        """
+        gpus = hardware.last_seen
+        has_others = gres.other_kinds_with_gpus(setup.devices, gpus)
+        if setup.devices.has_one_type and not (setup.devices.can_share or has_others):
+            return _hinted(job)
+        while True:
+            try:
+                record = await self._slurm.controller(job.node).job(job.job_id)
+                if record is None or not record.runs_on(job.node):
+                    raise JobEndedError(f"job {job.job_id} ended before it got its lease")
+                return await self._slurm.allocation(record, job.node, gpus)
+            except SchedulerError as error:
+                # The job cannot start without the controller. The hook minds Slurm's time limit.
+                if not (is_unreachable(error) and self._keeper.enforcing):
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _begin(
+        self,
+        job: protocol.SlurmProlog,
+        setup: Setup,
+        allocation: Allocation,
+        hook: ProcessId,
+        about: Record,
+    ) -> None:
         """It adds what it learns to `about`, for the record of a refusal."""
-        setup = await self._slurm.setup(job.node)
         path = setup.job_cgroup(job.job_id, job.sluid)
-        by_position = await hardware.choose(
-            lambda gpus: setup.gpus_at(_positions(job), gpus), dict.values
+        by_place = await hardware.choose(
+            lambda gpus: setup.gpus_at(allocation.places, gpus), dict.values
         )
-        own = tuple(by_position.values())
+        own, shared = allocation.among(by_place)
 
         if self._leases_of(job):
             self._keeper.catch_up()
@@ -114,15 +167,15 @@ class SlurmJobs:
                     uid=job.uid,
                     user=await users.user_name(job.uid),
                     gpus=own,
-                    shared=tuple(gpu.key for gpu in own) if await self._shares(job) else (),
-                    cgroups=(self._cgroup(path, job.uid),),
+                    shared=shared,
+                    cgroups=(self.cgroup(path, job.uid),),
                     slot=job.node,
                     job_id=job.job_id,
                 )
                 about.update(trail.of_lease(wanted))
                 lease = await self._negotiator.acquire(wanted, [hook])
         if lease:
-            numbering.write(lease, by_position, setup, self._keeper.config.visible_devices)
+            numbering.write(lease, by_place, setup, self._keeper.config.visible_devices)
 
     async def _lease_of_this_run(
         self, job: protocol.SlurmProlog, path: str, gpus: tuple[Gpu, ...], hook: ProcessId
@@ -134,7 +187,9 @@ class SlurmJobs:
                 is_running = self._has_slurmstepd(cgroup, hook)
                 is_unused = not steps.has_begun(self._hierarchy, cgroup)
                 is_same = [gpu.key for gpu in lease.gpus] == [gpu.key for gpu in gpus]
-                if (is_running or is_unused) and (is_same or lease.provisional):
+                # One that the daemon made ahead of this Prolog may be only watched.
+                is_fit = is_unused and (lease.enforced or not self._keeper.enforcing)
+                if (is_running or is_fit) and (is_same or lease.provisional):
                     return lease
                 if is_running:
                     held = ", ".join(map(str, lease.gpus))
@@ -172,19 +227,12 @@ class SlurmJobs:
             await self._teardowns.release(current)
         await self._remove_if_empty(lease.cgroups[0])
 
-    async def _shares(self, job: protocol.SlurmProlog) -> bool:
-        for _ in range(_CONTROLLER_TRIES - 1):
-            with contextlib.suppress(SchedulerError):
-                return await self._slurm.shares(job.node, job.job_id)
-            await asyncio.sleep(_RETRY_SECONDS)
-        return await self._slurm.shares(job.node, job.job_id)
-
     def _remove_spent_numberings(self) -> None:
         with logging_errors():
             numbering.keep_only(self._ledger)
 
-    def _cgroup(self, path: str, uid: int) -> Cgroup:
-        """slurmstepd takes over the one that it finds, and removes it with the job's last step."""
+    def cgroup(self, path: str, uid: int) -> Cgroup:
+        """Makes a job's. slurmstepd takes over the one that it finds, and later removes it."""
         with contextlib.suppress(FileExistsError):
             return self._hierarchy.create(path)
         cgroup = self._hierarchy.look_up(path)
@@ -207,5 +255,5 @@ class SlurmJobs:
                 await asyncio.sleep(_LOCK_PAUSE_SECONDS)
 
 
-def _positions(job: protocol.SlurmJobRequest) -> list[int]:
-    return [int(each) for each in job.positions.split(",") if each]
+def _hinted(job: protocol.SlurmJobRequest) -> Allocation:
+    return Allocation(frozenset(("gpu", int(each)) for each in job.positions.split(",") if each))

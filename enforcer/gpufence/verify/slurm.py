@@ -1,12 +1,14 @@
 """Slurm keeps two books, one for each job and one for the node, and they can disagree."""
 
 import asyncio
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from ..errors import SchedulerError
 from ..model import Cgroup, Gpu
 from ..schedulers.slurm import Slurm, gres
-from ..schedulers.slurm.controller import Record, Use
+from ..schedulers.slurm.controller import Record, Use, parse_places, parse_use
 from . import Finding
 from .jobs import Claim
 
@@ -18,6 +20,7 @@ class Books:
     jobs: dict[Record, Use | None]
     booked: Use
     begun: dict[str, Cgroup]  # of each job that has a slurmstepd
+    others: dict[Record, list[Gpu]] = field(default_factory=dict)  # given under other GRES names
 
     def jobs_at(self, position: int) -> list[Record]:
         return [job for job, use in self.jobs.items() if use and position in use.positions]
@@ -25,7 +28,7 @@ class Books:
     def claims(self) -> Iterator[Claim]:
         for job, use in self.jobs.items():
             own = (gpu for at, gpu in enumerate(self.gpus) if gpu and use and at in use.positions)
-            gpus = tuple(own)
+            gpus = (*own, *self.others.get(job, ()))
             cgroups = (self.begun[job.id],) if job.id in self.begun else ()
             shared = tuple(gpu.key for gpu in gpus if job.shares)
             yield Claim("Slurm", job.id, job.user, cgroups, gpus if use else None, shared)
@@ -37,17 +40,28 @@ class Books:
 
 async def read_books(slurm: Slurm, gpus: Sequence[Gpu]) -> list[Books]:
     """For each slurmd that runs here."""
-    found = []
-    for node in await slurm.nodes():
-        controller = slurm.controller(node)
-        _, booked = await controller.node_use(node)
-        records = await controller.jobs_on(node)
-        uses = await asyncio.gather(*(controller.use_by(job, node) for job in records))
-        leasable = gres.leasable((await slurm.setup(node)).devices, gpus)
-        running = slurm.running_jobs()
-        begun = {job.id: job.cgroup for job in running if job.id and job.slot in (None, node)}
-        found.append(Books(node, leasable, dict(zip(records, uses, strict=True)), booked, begun))
-    return found
+    return [await _read_node(slurm, node, gpus) for node in await slurm.nodes()]
+
+
+async def _read_node(slurm: Slurm, node: str, gpus: Sequence[Gpu]) -> Books:
+    controller = slurm.controller(node)
+    _, booked = await controller.node_gres(node)
+    records = await controller.jobs_on(node)
+    texts = await asyncio.gather(*(controller.gres_of(job, node) for job in records))
+    devices = (await slurm.setup(node)).devices
+    leasable = gres.leasable(devices, gpus)
+    uses: dict[Record, Use | None] = dict.fromkeys(records)
+    others = {}
+    for job, text in zip(records, texts, strict=True):
+        with contextlib.suppress(SchedulerError):
+            if text is not None:
+                places = sorted(parse_places(text, devices.others) & leasable.keys())
+                others[job] = [leasable[place] for place in places if place[0] != "gpu"]
+                uses[job] = parse_use(text)
+    by_position = [leasable.get(("gpu", at)) for at in range(len(devices.files))]
+    running = slurm.running_jobs()
+    begun = {job.id: job.cgroup for job in running if job.id and job.slot in (None, node)}
+    return Books(node, by_position, uses, parse_use(booked, devices.types), begun, others)
 
 
 def compare(books: Books) -> Iterator[Finding]:

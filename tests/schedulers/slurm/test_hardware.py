@@ -37,3 +37,27 @@ def test_instances_and_render_nodes(cluster, n1):
     script = "probe /dev/dri/renderD*; echo $ROCR_VISIBLE_DEVICES $CUDA_VISIBLE_DEVICES"
     job = cluster.submit(script, "--gres=gpu:2", host="n2").finished()
     assert job.output == "opened: 128 130 131\n2,1 0,1\n"  # 128 is the APU, which ROCm counts
+
+
+def test_case_26_an_instance_by_one_capability_alone(cluster, n1):
+    """With two profiles, which are two types."""
+    n1.stop_daemon()  # it remembers the position that another test has had refused
+    n1.start_daemon()
+    own = [capabilities(n1, FIRST.minor, gi) for gi in (1, 2)]
+    unused = capabilities(n1, FIRST.minor, 7)[0].replace("nvidia-cap", "/dev/pts/")
+    files = (f"/dev/nvidia-caps/{own[0][0]}", f"/dev/nvidia-caps/{own[1][1]}", unused)
+    gres = [f"NodeName=n1 Name=gpu Type={t} File={f}" for t, f in zip("abc", files, strict=True)]
+    gres += [
+        f"NodeName=n2 Name=gpu Type={t} File=/dev/dri/renderD{129 + n}" for n, t in enumerate("abc")
+    ]
+    cluster.set_up(offer="gpu:a:1,gpu:b:1,gpu:c:1").write(f"{ETC}/gres.conf", "\n".join(gres))
+    cluster.launch()
+
+    script = "$report; probe /dev/nvidia-caps/*; pause 1"
+    job = cluster.submit(script, "--gres=gpu:a:1,gpu:b:1").paused()
+    uuids = ",".join(FIRST.instances[gi].uuid for gi in (1, 2))
+    assert job.reports == [({FIRST.minor}, uuids)]
+    assert f"opened: {' '.join(name[10:] for pair in own for name in pair)}\n" in job.output
+    refused = cluster.submit("$report", "--gres=gpu:c:1")
+    assert unused in n1.await_drain() and refused.await_state("PENDING").reports == []
+    assert unused in n1.check("doctor", code=1)["found"]["unknown-gpu"]["message"]

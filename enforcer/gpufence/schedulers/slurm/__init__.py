@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from gpufence_hooks.slurm import slurmd as slurmds
 from gpufence_hooks.slurm.slurmd import Slurmd
@@ -14,11 +15,24 @@ from ...model import Cgroup, Gpu, Identity, Lease, ProcessId
 from ...node import processes
 from ...node.cgroups import Hierarchy
 from .. import Assignment, Job, Standing, Verdict
-from . import steps
-from .controller import Controller, Record
+from . import gres, steps
+from .controller import Controller, Record, parse_places, parse_use
+from .gres import Place
 from .setup import Setup, Setups
 
 _SLACK_SECONDS = 120  # beyond KillWait, for Slurm to stop a job by itself
+
+
+class Allocation(NamedTuple):
+    """A job's positions in its node's lists of devices."""
+
+    places: frozenset[Place]
+    shared: frozenset[Place] = frozenset()
+
+    def among(self, found: Mapping[Place, Gpu]) -> tuple[tuple[Gpu, ...], tuple[str, ...]]:
+        """Its GPUs, and the keys of those that it shares, as a lease has them."""
+        shared = (gpu.key for place, gpu in found.items() if place in self.shared)
+        return tuple(dict.fromkeys(found.values())), tuple(dict.fromkeys(shared))
 
 
 class Slurm:
@@ -47,6 +61,11 @@ class Slurm:
             return last
         raise SchedulerError(f"no slurmd runs for node {node}")
 
+    def is_running(self, node: str) -> bool:
+        """Whether the slurmd that was last found for a node is alive. It searches for no other."""
+        process = self._slurmds.get(node, (None, None))[1]
+        return process is not None and processes.is_alive(process)
+
     def last_known_setup(self, node: str) -> Setup | None:
         return self._setups.last_known(node)
 
@@ -56,19 +75,26 @@ class Slurm:
 
     async def nodes(self) -> list[str]:
         names = dict.fromkeys(slurmd.node for slurmd in slurmds.running())
-        return [await self.node_named(name) for name in names]
+        nodes = [await self.node_named(name) for name in names]
+        return list(filter(self._running_slurmd, nodes))
 
     async def node_named(self, name: str | None) -> str:
         if name is None:
             self._local_node = self._local_node or await self.controller(None).local_node()
         return name or self._local_node or ""
 
-    async def shares(self, node: str, job_id: str) -> bool:
-        """Prolog's environment does not mark a job that has shards or MPS."""
-        if not (await self.setup(node)).devices.can_share:
-            return False
-        record = await self.controller(node).job(job_id)
-        return record is not None and record.shares
+    def note_prolog(self, node: str) -> None:
+        self._setups.note_prolog(node)
+
+    async def allocation(self, job: Record, node: str, gpus: Sequence[Gpu]) -> Allocation:
+        """What the controller has given a job on one node."""
+        devices = (await self.setup(node)).devices
+        text = await self.controller(node).gres_of(job, node)
+        if text is None:
+            raise SchedulerError(f"scontrol -d show job {job.own_name} does not list node {node}")
+        places = parse_places(text, gres.other_kinds_with_gpus(devices, gpus))
+        shared = places if job.shares else {("gpu", at) for at in parse_use(text).shared}
+        return Allocation(frozenset(places), frozenset(shared))
 
     def running_jobs(self) -> list[Job]:
         jobs = []
@@ -97,9 +123,6 @@ class Slurm:
 
     def owner_of(self, process: ProcessId) -> ProcessId | None:
         return None  # no one slurmstepd is sure to live as long as the job
-
-    def has_successor(self, lease: Lease) -> bool:
-        return False
 
     def is_own(self, process: ProcessId) -> bool:
         return steps.is_slurms_own(process)
@@ -137,11 +160,9 @@ class Slurm:
         return Standing(Verdict.HAS_ENDED)
 
     async def _assignment(self, job: Record, node: str, gpus: Sequence[Gpu]) -> Assignment | None:
-        use = await self.controller(node).use_by(job, node)
+        allocation = await self.allocation(job, node, gpus)
         try:
-            found = (await self.setup(node)).gpus_at(use.positions if use else (), gpus)
+            found = (await self.setup(node)).gpus_at(allocation.places, gpus)
         except UnusableGpuError:
             return None
-        own = tuple(found.values())
-        shared = tuple(gpu.key for gpu in own if job.shares)
-        return Assignment(job.id, own, shared, job.uid, job.user) if use else None
+        return Assignment(job.id, *allocation.among(found), job.uid, job.user)

@@ -1,8 +1,10 @@
 """What slurmctld says of jobs and of a node."""
 
 import re
+import secrets
 import socket
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +13,7 @@ from gpufence_hooks.slurm.slurmd import Installation
 from ...errors import SchedulerError
 from .. import tools
 from . import hostlist
-from .gres import SHARED_KINDS
+from .gres import SHARED_KINDS, Place
 
 # A job's owner can put any text into its name, and so into `scontrol show job`. Not into these.
 _FIELDS = (
@@ -21,11 +23,12 @@ _FIELDS = (
 # In any other state a job has not begun, or has given its resources back.
 _LIVE_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
 _ASKS_FOR_A_SHARE = re.compile(rf"(?:^|,)(?:gres[/:])?(?:{'|'.join(SHARED_KINDS)})\b")
-_DETAIL = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=\d+ GRES=(.*)$", re.M)
+_DETAIL = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=\d+ GRES=(.*)\n", re.M)
+_DETAILS = re.compile(f"(?:{_DETAIL.pattern})+", re.M)
 _NUMBER = re.compile(r"[0-9]{1,10}")
 _GRES_ENTRY = re.compile(r"(?:[^,()]|\([^()]*\))+")
 _GRES_TYPE = r":(?:[^:(]|\(\w*\))*"  # a model's name can have (r) or (tm) in it
-_GRES = re.compile(rf"[^:(]+(?:{_GRES_TYPE})*?(?::([0-9]{{1,18}})[KMG]?)?(?:\(([^()]*)\))?")
+_GRES = re.compile(rf"[^:(]+((?:{_GRES_TYPE})*?)(?::([0-9]{{1,18}})[KMG]?)?(?:\(([^()]*)\))?")
 
 
 @dataclass(frozen=True)
@@ -71,13 +74,24 @@ class Controller:
     async def jobs_on(self, node: str) -> list[Record]:
         return await self._queue(f"--states={','.join(_LIVE_STATES)}", f"--nodelist={node}")
 
-    async def use_by(self, job: Record, node: str) -> Use | None:
-        return parse_job_use(await self._show("job", job.own_name), node)
+    async def sluids_on(self, node: str) -> dict[str, str]:
+        """Each job's SLUID, by its id. Only for a Slurm that has them."""
+        options = ("--all", "--noheader", "--Format=JobID:|,SLUID:|", f"--nodelist={node}")
+        return dict(re.findall(r"^([0-9]+)\|(s\w+)\|$", await self._run("squeue", *options), re.M))
 
-    async def node_use(self, node: str) -> tuple[Use, Use]:
+    async def gres_of(self, job: Record, node: str) -> str | None:
+        """What a job was given on one node, such as gpu:a100:2(IDX:0,2). None if nothing says."""
+        mark = secrets.token_hex(8)
+        text = await self._show("job", job.own_name, {"SLURM_TIME_FORMAT": f"{mark}%s"})
+        return parse_job_gres(text, node, mark)
+
+    async def node_gres(self, node: str) -> tuple[str, str]:
         """What the node offers, and what is booked."""
-        text = await self._show("node", node)
+        text = await self._show("node", node, {})
         return _node_field(text, "Gres"), _node_field(text, "GresUsed")
+
+    async def requeue(self, job: Record) -> None:
+        await self._run("scontrol", "requeue", job.own_name.partition("+")[0])
 
     async def local_node(self) -> str:
         """As slurmd finds it without -N. slurm.conf does not list a dynamic node."""
@@ -90,8 +104,10 @@ class Controller:
         layout = "--Format=" + ",".join(f"{field}:|" for field in _FIELDS)
         return parse_queue(await self._run("squeue", "--all", "--noheader", layout, *filters))
 
-    async def _show(self, kind: str, name: str) -> str:
-        return await self._run("scontrol", "--all", "--details", "show", kind, name)
+    async def _show(self, kind: str, name: str, variables: Mapping[str, str]) -> str:
+        arguments = ("--all", "--details", "show", kind, name)
+        environment = {**self._slurm.environment, **variables}
+        return await tools.run(self._slurm.tool("scontrol"), arguments, environment)
 
     async def _run(self, tool: str, *arguments: str) -> str:
         return await tools.run(self._slurm.tool(tool), arguments, self._slurm.environment)
@@ -109,21 +125,27 @@ def parse_queue(output: str) -> list[Record]:
     return records
 
 
-def parse_job_use(text: str, node: str) -> Use | None:
-    """None if it is in doubt: a job's name can add a line, though it can remove none."""
-    try:
-        found = [gres for nodes, gres in _DETAIL.findall(text) if hostlist.includes(nodes, node)]
-        return parse_use(found[0].strip()) if len(found) == 1 else None
-    except SchedulerError:
-        return None
+def parse_job_gres(text: str, node: str, mark: str) -> str | None:
+    """One node's GRES in `scontrol -d show job`, which was told to print `mark` in each time.
+
+    A job's name or comment can hold lines that look the same. Its owner cannot know the mark, and
+    writes nothing between the job's first time and the real lines.
+    """
+    lines = _DETAILS.search(text.partition(mark)[2])
+    details = _DETAIL.findall(lines[0]) if lines else []
+    return next((gres.strip() for nodes, gres in details if hostlist.includes(nodes, node)), None)
 
 
-def parse_use(text: str) -> Use:
-    """Such as gpu:a100:2(IDX:0,2),shard:3(0/4,3/4)."""
+def parse_use(text: str, types: Sequence[str] = ()) -> Use:
+    """Such as gpu:a100:2(IDX:0,2),shard:3(0/4,3/4). `types` has each position's."""
     count, whole, shared, has_positions = 0, set[int](), set[int](), True
-    for kind, number, detail in _gpu_entries(text):
+    for kind, model, number, detail in _entries(text, ("gpu", *SHARED_KINDS)):
         positions = _positions(detail)
-        if kind in SHARED_KINDS:
+        # A node lists the shares of each type apart, and a job those of all GPUs together.
+        of_type = [at for at, each in enumerate(types) if each == model]
+        if "/" in detail and detail.count(",") + 1 == len(of_type):
+            positions = {of_type[at] for at in positions}
+        if kind in SHARED_KINDS or number == "0":  # the second is for no_consume
             shared |= positions
         else:
             amount = int(number) if number else len(positions)
@@ -132,24 +154,42 @@ def parse_use(text: str) -> Use:
     return Use(count, frozenset(whole) if has_positions else None, frozenset(shared))
 
 
-def _gpu_entries(text: str) -> Iterator[tuple[str, str, str]]:
-    """Kind, count and detail. A site names its other kinds, and my-gpu is not gpu."""
+def parse_places(text: str, other_kinds: Collection[str]) -> set[Place]:
+    """Every position in a job's GRES: of its GPUs, whole or shared, and of these other kinds."""
+    use = parse_use(text)
+    if use.whole is None:
+        raise SchedulerError(f"Slurm's GRES {text[:100]!r} does not say which GPUs it means")
+    names = {kind.lower(): kind for kind in other_kinds}
+    others = ((names[kind], _positions(detail)) for kind, _, _, detail in _entries(text, names))
+    return {(kind, at) for kind, found in (("gpu", use.positions), *others) for at in found}
+
+
+def parse_types(text: str) -> Counter[str]:
+    """How many GPUs of each type a node offers, in the order of its list."""
+    counts: Counter[str] = Counter()
+    for _, model, number, _ in _entries(text.replace(":no_consume", ""), ("gpu",)):
+        counts[model or "(null)"] += int(number or 1)
+    return counts
+
+
+def _entries(text: str, kinds: Collection[str]) -> Iterator[tuple[str, str, str, str]]:
+    """Kind, type, count and detail. A site names its other kinds, and my-gpu is not gpu."""
     for entry in _GRES_ENTRY.findall(text.replace(":(null)", "")):
         kind = re.split("[:(]", entry.removeprefix("gres/"), maxsplit=1)[0].lower()
-        if kind in ("gpu", *SHARED_KINDS):
+        if kind in kinds:
             if not (found := _GRES.fullmatch(entry)):
                 raise SchedulerError(f"cannot read Slurm's GRES {entry[:100]!r}")
-            yield kind, found[1] or "", found[2] or ""
+            yield kind, found[1].removeprefix(":"), found[2] or "", found[3] or ""
 
 
 def _positions(detail: str) -> set[int]:
     if detail.startswith("IDX:"):
         ranges = detail.removeprefix("IDX:")
-        return set() if ranges == "N/A" else set(map(int, hostlist.numbers(ranges)))
+        return set() if ranges in ("", "N/A") else set(map(int, hostlist.numbers(ranges)))
     shares = detail.split(",")
     return {at for at, share in enumerate(shares) if re.fullmatch(r"[1-9][0-9]*/[0-9]+", share)}
 
 
-def _node_field(text: str, name: str) -> Use:
+def _node_field(text: str, name: str) -> str:
     found = re.search(rf"^ +{name}=(.*)", text, re.M)
-    return parse_use(found[1].strip() if found else "")
+    return found[1].strip() if found else ""

@@ -2,15 +2,14 @@
 
 import asyncio
 import contextlib
-import hashlib
 import json
-import os
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from gpufence_hooks.slurm import SlurmError
+from gpufence_hooks.slurm.chain import RUNS_EVERY_LINE, TAKES_PATTERNS, is_hook, programs_named
 from gpufence_hooks.slurm.conf import Conf
 from gpufence_hooks.slurm.slurmd import Slurmd, Version, parse_version
 
@@ -19,52 +18,53 @@ from ...errors import RefusedError, SchedulerError
 from ...gpu import Gpu
 from ...node import processes
 from ...node.cgroups import Hierarchy
+from ...timeouts import dismiss
 from .. import tools
-from . import gres
-from .controller import Controller
+from . import gres, listing, loads
+from .controller import Controller, parse_types
+from .gres import Place
 from .steps import SCOPE
 
 # The first release that does each.
 _EXECUTES_ANEW_TO_RECONFIGURE = (23, 11)
-_CAN_LEAVE_CGROUPS_ALONE = (24, 5)
 _NAMES_CGROUPS_BY_SLUID = (26, 5)
 
-_LISTING_SECONDS = 120  # NVML's detection wakes every GPU
 _DEFAULT_KILL_WAIT = 30
 
 
 @dataclass(frozen=True)
 class Setup:
+    """The part of one slurmd's configuration that concerns its jobs' GPUs."""
+
     devices: gres.DeviceList
     scope: str | None  # the cgroup above its jobs
     names_by_sluid: bool
     constrains_devices: bool
     kill_wait: int
     flaw: str | None  # why it cannot run a fenced job
+    has_prolog: bool = False  # whether it is sure to run ours
 
     def job_cgroup(self, job_id: str, sluid: str) -> str:
-        if self.flaw:
-            raise RefusedError(self.flaw)
         if self.names_by_sluid and not sluid:
             raise RefusedError("this Slurm names cgroups by SLUID, and gave no SLURM_JOB_SLUID")
         return f"{self.scope}/{sluid if self.names_by_sluid else f'job_{job_id}'}"
 
-    def gpus_at(self, positions: Iterable[int], gpus: Sequence[Gpu]) -> dict[int, Gpu]:
+    def gpus_at(self, places: Iterable[Place], gpus: Sequence[Gpu]) -> dict[Place, Gpu]:
         """In the node's order. Raises RefusedError rather than guess."""
-        found = ((each, gres.resolve(each, self.devices, gpus)) for each in positions)
-        own = [(position, gpu) for position, gpu in found if gpu]
+        found = ((each, gres.resolve(each, self.devices, gpus)) for each in sorted(places))
+        own = [(place, gpu) for place, gpu in found if gpu]
         return dict(sorted(own, key=lambda each: gpus.index(each[1])))
 
 
 @dataclass(frozen=True)
 class _Entry:
     load: str
-    watched_files: list[str]  # of a slurmd that shows no sign of a new load
+    watched_files: list[str]  # where slurmd shows no sign of a new load, or writes them itself
     setup: Setup
 
 
 class Setups:
-    """By node. They are kept over a restart of the daemon."""
+    """Each node's Setup. They are kept over a restart of the daemon."""
 
     def __init__(self, hierarchy: Hierarchy, may_save: bool) -> None:
         self._hierarchy = hierarchy
@@ -75,15 +75,33 @@ class Setups:
     def last_known(self, node: str) -> Setup | None:
         return self._entries[node].setup if node in self._entries else None
 
+    def note_prolog(self, node: str) -> None:
+        """Our Prolog has run, so this load has it, whatever script of the site's calls it."""
+        if (entry := self._entries.get(node)) and not entry.setup.has_prolog:
+            self._keep(node, replace(entry, setup=replace(entry.setup, has_prolog=True)))
+
     async def of(self, slurmd: Slurmd, node: str) -> Setup:
+        """A slow listing goes on when its caller gives up, so that the next caller has it."""
+        if setup := self._current(slurmd, node):
+            return setup
+        reading = asyncio.create_task(self._refresh(slurmd, node))
+        reading.add_done_callback(dismiss)
+        return await asyncio.shield(reading)
+
+    def _current(self, slurmd: Slurmd, node: str) -> Setup | None:
+        entry = self._entries.get(node)
+        is_current = entry and entry.load == loads.signature(slurmd, entry.watched_files)
+        # A slurmd that has only just started has yet to make its scope.
+        return entry.setup if entry and is_current and entry.setup.scope else None
+
+    async def _refresh(self, slurmd: Slurmd, node: str) -> Setup:
         async with self._one_at_a_time:
-            entry = self._entries.get(node)
-            if not entry or entry.load != _load_of(slurmd, entry.watched_files):
-                try:
-                    entry = await self._read(slurmd, node)
-                except SlurmError as error:
-                    raise SchedulerError(str(error)) from error
-                self._keep(node, entry)
+            if setup := self._current(slurmd, node):
+                return setup
+            try:
+                self._keep(node, entry := await self._read(slurmd, node))
+            except SlurmError as error:
+                raise SchedulerError(str(error)) from error
             return entry.setup
 
     def _keep(self, node: str, entry: _Entry) -> None:
@@ -98,25 +116,32 @@ class Setups:
         version = parse_version(await tools.run(slurm.tool("slurmd"), ["-V"], slurm.environment))
         path = await asyncio.to_thread(slurm.find_conf)
         conf, cgroup_conf = await asyncio.to_thread(read_confs, path)
-        files = []
-        if version < _EXECUTES_ANEW_TO_RECONFIGURE:
-            files = [str(each) for each in path.parent.glob("*.conf")]
-        load = _load_of(slurmd, files)
-        devices = await _list_devices(slurmd, node, path, version)
-        await _check_count(slurmd, node, devices)
+        gres_conf = await asyncio.to_thread(_read_if_there, path.with_name("gres.conf"))
+        knows_load_time = version >= _EXECUTES_ANEW_TO_RECONFIGURE and not conf.is_cache
+        watched = [] if knows_load_time else [str(each) for each in path.parent.glob("*.conf")]
+        load = loads.signature(slurmd, watched)
+
+        def not_loaded(*confs: Conf) -> list[Path]:
+            candidates = [file for each in confs for file in each.files] if knows_load_time else []
+            return loads.changed_since_load(slurmd, candidates)
+
+        _check_loaded(not_loaded(gres_conf, cgroup_conf))  # the listing would wake every GPU
+        devices = await listing.list_devices(slurmd, node, conf, version)
+        _check_loaded(not_loaded(gres_conf, cgroup_conf))
+        await _check_against_controller(slurmd, node, devices, not_loaded(conf))
         scope = self._scope(slurmd, node, cgroup_conf.last("CgroupSlice", "system.slice"))
+        prologs = programs_for(conf, "Prolog", version)
         setup = Setup(
             devices=devices,
             scope=scope,
             names_by_sluid=version >= _NAMES_CGROUPS_BY_SLUID
             and not cgroup_conf.is_on("CgroupJobIdPaths"),
             constrains_devices=constrains_devices(conf, cgroup_conf),
-            kill_wait=int(wait)
-            if (wait := conf.last("KillWait")).isdecimal()
-            else _DEFAULT_KILL_WAIT,
+            kill_wait=conf.seconds("KillWait") or _DEFAULT_KILL_WAIT,
             flaw=flaw_in(conf) or (None if scope else f"slurmd has no {SCOPE}: it needs cgroup v2"),
+            has_prolog=any(is_hook(each, "Prolog") for each in prologs) and not not_loaded(conf),
         )
-        return _Entry(load, files, setup)
+        return _Entry(load, watched, setup)
 
     def _scope(self, slurmd: Slurmd, node: str, slice_name: str) -> str | None:
         """It is slurmd's home, unless systemd started slurmd. Then it is in a slice beside init."""
@@ -151,9 +176,23 @@ def flaw_in(conf: Conf) -> str | None:
     return "slurm.conf needs PrologFlags=Contain, or a job's cgroup does not last as the job does"
 
 
+def programs_for(conf: Conf, key: str, version: Version) -> list[str]:
+    """The programs that Slurm itself runs for a key, in order."""
+    runs_every_line = key in TAKES_PATTERNS and version >= RUNS_EVERY_LINE
+    values = conf.all(key)[0 if runs_every_line else -1 :]
+    return [program for value in values for program in programs_named(conf, key, value)]
+
+
 def read_confs(slurm_conf: Path) -> tuple[Conf, Conf]:
-    cgroup_conf = slurm_conf.with_name("cgroup.conf")
-    return Conf(slurm_conf), Conf(cgroup_conf if cgroup_conf.exists() else None)
+    return Conf(slurm_conf), read_cgroup_conf(slurm_conf)
+
+
+def read_cgroup_conf(slurm_conf: Path) -> Conf:
+    return _read_if_there(slurm_conf.with_name("cgroup.conf"))
+
+
+def _read_if_there(path: Path) -> Conf:
+    return Conf(path if path.exists() else None)
 
 
 def _parent_cgroup(pid: int) -> PurePosixPath:
@@ -161,60 +200,35 @@ def _parent_cgroup(pid: int) -> PurePosixPath:
     return PurePosixPath(processes.cgroup_path(process) if process else "/").parent
 
 
-def _load_of(slurmd: Slurmd, watched_files: list[str]) -> str:
-    """Under -D a reconfiguration keeps the pid, but each exec gets new addresses."""
-    signs: list[object] = [processes.identify(slurmd.pid)]
-    with contextlib.suppress(OSError):
-        signs.append(Path(f"/proc/{slurmd.pid}/auxv").read_bytes())
-        signs += [os.stat(file).st_ctime_ns for file in watched_files]
-    return hashlib.sha256(repr(signs).encode()).hexdigest()
-
-
-async def _list_devices(slurmd: Slurmd, node: str, conf: Path, version: Version) -> gres.DeviceList:
-    with contextlib.ExitStack() as stack:
-        if version >= _CAN_LEAVE_CGROUPS_ALONE:
-            conf = stack.enter_context(_with_cgroups_disabled(conf))
-        slurm = slurmd.slurm._replace(conf=conf)
-        arguments = ["-G", "-N", node, *slurmd.dynamic]
-        output = await tools.run(
-            slurm.tool("slurmd"),
-            arguments,
-            slurm.environment,
-            _LISTING_SECONDS,
-            answers_on_stderr=True,
-        )
-    return gres.parse(output)
-
-
-@contextlib.contextmanager
-def _with_cgroups_disabled(conf: Path) -> Iterator[Path]:
-    """Even to print a list, slurmd would enable controllers in our cgroup, and reset its limits.
-
-    It reads the cgroup.conf beside slurm.conf, so this mirrors the way there with links. Relative
-    includes work as they did.
-    """
-    replaced = conf.parent.resolve() / "cgroup.conf"
-    with tempfile.TemporaryDirectory(prefix="gpufence-slurm-") as top:
-        for kept_out in (*reversed(replaced.parents[:-1]), replaced):
-            mirror = Path(f"{top}{kept_out.parent}")
-            mirror.mkdir(exist_ok=True)
-            for name in set(os.listdir(kept_out.parent)) - {kept_out.name}:
-                (mirror / name).symlink_to(kept_out.with_name(name))
-        (mirror / replaced.name).write_text("CgroupPlugin=disabled\n")
-        yield mirror / conf.name
-
-
-async def _check_count(slurmd: Slurmd, node: str, devices: gres.DeviceList) -> None:
-    """If detection has lost a GPU since slurmd started, every later position has moved."""
-    try:
-        offered, _ = await Controller(slurmd.slurm).node_use(node)
-    except SchedulerError:
-        return
-    if offered.amount != len(devices.files):
+def _check_loaded(changed: list[Path]) -> None:
+    if changed:
         raise SchedulerError(
-            f"Slurm counts {offered.amount} GPUs on {node}, and slurmd -G lists "
+            f"{changed[0]} has changed since slurmd loaded it, so which GPUs slurmd hands out is "
+            "unknown; run: scontrol reconfigure"
+        )
+
+
+async def _check_against_controller(
+    slurmd: Slurmd, node: str, devices: gres.DeviceList, not_loaded: list[Path]
+) -> None:
+    """The controller has the number and the types of the GPUs that slurmd did load.
+
+    If detection has lost a GPU since, or slurm.conf now has the types in another order, the
+    positions have moved.
+    """
+    try:
+        offered = parse_types((await Controller(slurmd.slurm).node_gres(node))[0])
+    except SchedulerError:
+        if not_loaded and not devices.has_one_type:
+            raise
+        return
+    if offered.total() != len(devices.files):
+        raise SchedulerError(
+            f"Slurm counts {offered.total()} GPUs on {node}, and slurmd -G lists "
             f"{len(devices.files)} with a file"
         )
+    if len(offered) > 1 and list(offered.items()) != list(Counter(devices.types).items()):
+        _check_loaded(not_loaded)
 
 
 def _saved() -> dict[str, _Entry]:

@@ -13,6 +13,7 @@ from ...node.members import freeze_and_kill, kill_all, members, root_program_nam
 
 SCOPE = "slurmstepd.scope"
 
+_ANCHOR = "gpufence"
 _STEP = re.compile(rf"(.*?/(?:[^/]+_)?{re.escape(SCOPE)}/[^/]+)/step_([^/]+)/(slurm|user)(?:/.*)?")
 _TITLE = re.compile(r"slurmstepd\S*: \[(\d+)\.")
 
@@ -43,7 +44,30 @@ def slurmstepds(hierarchy: Hierarchy, job: Cgroup) -> list[ProcessId]:
 
 
 def has_begun(hierarchy: Hierarchy, job: Cgroup) -> bool:
-    return any(hierarchy.descendants(job.path, 1))
+    return bool(_steps(hierarchy, job))
+
+
+def _steps(hierarchy: Hierarchy, job: Cgroup) -> set[str]:
+    return {PurePosixPath(each.path).name for each in hierarchy.descendants(job.path, 1)} - {
+        _ANCHOR
+    }
+
+
+def anchor(hierarchy: Hierarchy, job: Cgroup) -> None:
+    """Keeps a job's cgroup, and so its lease, between steps.
+
+    Slurm removes the cgroup with the last step in it, unless PrologFlags=Contain has given the job
+    an extern step. An empty child cgroup has the same effect, even while the daemon is down.
+    """
+    if "step_extern" not in _steps(hierarchy, job):
+        with contextlib.suppress(FileExistsError):
+            hierarchy.create(f"{job.path}/{_ANCHOR}")
+
+
+def job_above(cgroup_path: str) -> str | None:
+    """The cgroup of the job that has a task in this one."""
+    step = _STEP.fullmatch(cgroup_path)
+    return step[1] if step and step[3] == "user" else None
 
 
 def running_jobs() -> dict[str, str]:
