@@ -1,6 +1,5 @@
 """The off switch. It needs no daemon, and signals no job."""
 
-import asyncio
 import contextlib
 import os
 
@@ -36,6 +35,6 @@ def disarm() -> tuple[bool, list[Lease]]:
 
 def put_gpus_back_online() -> None:
     try:
-        asyncio.run(offline.clear_all())
+        offline.clear_all()
     except (GpufenceError, OSError) as error:
         warn(f"GPUs stay offline in HTCondor until condor_reconfig -startd: {describe(error)}")

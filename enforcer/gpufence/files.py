@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 _PIECE_BYTES = 1 << 16
@@ -30,13 +31,29 @@ def names_in(directory: str | Path) -> list[str]:
         return []
 
 
-def replace(path: Path, text: str, mode: int, durable: bool = False) -> None:
+def changed_at(path: str) -> int:
+    """When a file last changed, in nanoseconds. 0 if there is none."""
+    try:
+        return os.stat(path).st_ctime_ns
+    except OSError:
+        return 0
+
+
+def have_changed(times: Mapping[str, int]) -> bool:
+    return any(changed_at(path) != then for path, then in times.items())
+
+
+def replace(
+    path: Path, text: str, mode: int, durable: bool = False, owner: tuple[int, int] | None = None
+) -> None:
     """In one step. Only a durable file is sure to outlive a power cut: /run is memory."""
     draft = f"{path.parent}/.{path.name}.{os.getpid()}"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+            if owner:
+                os.fchown(file.fileno(), *owner)
             os.fchmod(file.fileno(), mode)
-            file.write(text.encode())
+            file.write(text.encode(errors="surrogateescape"))
         if durable:
             _sync(draft)
         os.replace(draft, path)

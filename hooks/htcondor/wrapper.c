@@ -18,6 +18,7 @@
 #include <unistd.h>
 
 #include "cron.h"
+#include "hold.h"
 #include "link.h"
 
 #define LEASED_CGROUPS_PATH RUN_DIRECTORY "/leased-cgroups"
@@ -227,13 +228,17 @@ static const char *fence_job(char **arguments, int patience_seconds)
 
 /*
  * A new GPU job is better off on another node. But START would let a job without GPUs straight
- * back in, and one that restarts from its checkpoint would lose its place.
+ * back in, one that restarts from its checkpoint would lose its place, and one whose files have
+ * been transferred would have to fetch them again.
  */
 static int seconds_to_await_daemon(bool has_gpus)
 {
 	bool has_run_here = is_set(getenv("_CONDOR_JOB_PIDS"));
+	const char *scratch = getenv("_CONDOR_SCRATCH_DIR"), *iwd = getenv("_CONDOR_JOB_IWD");
+	bool has_transferred = is_set(scratch) && is_set(iwd) && strcmp(scratch, iwd) == 0;
+	bool loses_nothing = has_gpus && !has_run_here && !has_transferred;
 
-	return (has_gpus && !has_run_here) || is_ssh_to_job() ? RESTART_SECONDS : OUTAGE_SECONDS;
+	return loses_nothing || is_ssh_to_job() ? RESTART_SECONDS : OUTAGE_SECONDS;
 }
 
 /* Makes the starter requeue the job, with the reason in its log, instead of completing it. */
@@ -258,7 +263,7 @@ static _Noreturn void refuse(const char *what, const char *reason)
 
 int main(int argc, char **argv)
 {
-	char *site_wrapper = getenv(SITE_WRAPPER);
+	char *site_wrapper = getenv(SITE_WRAPPER), failure[LINE_SIZE];
 	bool has_gpus;
 	int error;
 
@@ -290,9 +295,12 @@ int main(int argc, char **argv)
 		refuse(site_wrapper, strerror(errno));
 	}
 
-	/* The job's own fault, which no other node would mend: it ends, as it would under env. */
+	/* The job's own fault, which no other node would mend. Unless it is held, it ends. */
 	execv(argv[1], argv + 1);
 	error = errno;
-	fprintf(stderr, "gpufence: cannot run %s: %s\n", argv[1], strerror(error));
+	describe_exec_failure(argv[1], error, failure, sizeof(failure));
+	fprintf(stderr, "gpufence: %s\n", failure);
+	if (!is_ssh_to_job())
+		hold_job(failure, error);
 	return error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
 }

@@ -113,7 +113,7 @@ IDS = st.sets(st.sampled_from(["CUDA0", "GPU-a0223334", "MIG-GPU-a0/1/0"]), min_
 @example(f"{offline.MACRO_PREFIX}1 = $(x) \\\n", {"CUDA0"})
 def test_the_offline_file_is_sound_again_after_damage(scratch, text, ids):
     startd = Startd(SELF)
-    startd.reconfigure = lambda: asyncio.sleep(0)
+    startd.reconfigure = lambda: None
     startd.slot_ads = lambda: asyncio.sleep(0, [{"offlinegpus": ",".join(ids)}])
     file = write(emptied(scratch) / "offline", text)
     with mock.patch.object(paths, "HTCONDOR_OFFLINE", file), promptly():

@@ -9,11 +9,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gpufence.errors import SchedulerError, UnusableGpuError
-from gpufence.schedulers.slurm import controller, gres, hostlist, steps
+from gpufence.schedulers.slurm import controller, gres, hostlist, own_lines, steps
 from gpufence.schedulers.slurm.controller import Record
 from gpufence_hooks.slurm import SlurmError, slurmd
 from gpufence_hooks.slurm.conf import Conf
 from gpufence_hooks.slurm.drains import NodeState
+from gpufence_hooks.slurm.refusals import QueuedJob
 
 from .damage import ARABIC_ONE, HUGE_NUMBER, LONG, damaged, promptly, write
 
@@ -60,6 +61,9 @@ def test_a_damaged_hostlist_is_refused_or_read_one_way(text, name):
         assert hostlist.includes(text, name) == (name in names)
 
 
+MARK = "5d41402abc4b2a76"
+
+
 @st.composite
 def uses(draw):
     """A GRES string, and what it says."""
@@ -80,8 +84,9 @@ def uses(draw):
     return ",".join(entries), (len(whole), whole, shared)
 
 
-def job_text(use, name="a"):
-    return f"JobId=7 JobName={name}\n     Nodes=n[1-2] CPU_IDs=0-3 Mem=0 GRES={use}\n   Nice=0\n"
+def job_text(use, name="a", mark=MARK):
+    details = f"     Nodes=n[1-2] CPU_IDs=0-3 Mem=0 GRES={use}"
+    return f"JobId=7 JobName={name}\n   SubmitTime={mark}1\n{details}\n   Comment={name}\n"
 
 
 @given(uses())
@@ -89,7 +94,7 @@ def job_text(use, name="a"):
 def test_a_gres_string_gives_its_positions(use):
     text, wanted = use
     assert controller.parse_use(text) == wanted
-    assert controller.parse_job_use(job_text(text), "n2") == wanted
+    assert controller.parse_job_gres(job_text(text), "n2", MARK) == text
 
 
 @given(damaged(uses().map(lambda each: each[0])))
@@ -103,14 +108,14 @@ def test_a_damaged_gres_string_gives_no_position_that_it_does_not_name(text):
         spans = set(re.findall(r"[:,]([0-9]{1,9})(?:-([0-9]{1,9}))?", text))
         for position in use.whole or ():
             assert any(int(first) <= position <= int(last or first) for first, last in spans)
+        controller.parse_types(text)
         assert not use.amount or re.search("[0-9]", text)
 
 
-@given(uses(), damaged(uses().map(lambda each: job_text(each[0]))))
+@given(uses(), damaged(uses().map(lambda each: job_text(each[0], mark="guess"))))
 def test_no_name_of_a_job_changes_its_gpus(use, name):
     with promptly():
-        found = controller.parse_job_use(job_text(use[0], name), "n1")
-    assert found in (None, use[1])
+        assert controller.parse_job_gres(job_text(use[0], name), "n1", MARK) == use[0]
 
 
 RECORDS = st.builds(
@@ -172,7 +177,7 @@ def device_lists(draw):
 
 @given(device_lists())
 def test_slurmds_list_gives_each_position_its_files(listed):
-    assert gres.parse(listed[0]) == (listed[1], False)
+    assert gres.parse(listed[0])[:2] == (listed[1], False)
 
 
 @given(damaged(device_lists().map(lambda each: each[0])))
@@ -276,3 +281,17 @@ def test_a_drains_reason_is_read_back_whatever_it_says(flags, reason):
     with promptly():
         state = NodeState.parse(f"{text}{reason} [root@2026-01-01T00:00:00]\n")
     assert state == (flags, reason, False)
+
+
+@given(damaged(st.just("7|7_2|PENDING|launch failed requeued held|a|b|\n8|7_3|RUNNING|None||\n")))
+def test_a_damaged_line_of_squeues_names_no_job_that_it_does_not_list(text):
+    with promptly():
+        if job := QueuedJob.parse(text, "7"):
+            assert f"\n7|{job.name}" in f"\n{text}"
+
+
+@given(damaged(st.just(f"A=1\n{own_lines.HEADING}\nPrologFlags=X11\nHealthCheckInterval=9\nB=2")))
+def test_no_line_of_slurm_conf_is_lost_when_ours_are_told_apart(text):
+    with promptly():
+        theirs, ours = own_lines.split(text)
+    assert sorted(theirs + ours) == sorted(text)

@@ -14,6 +14,7 @@ TRAPS = [
     ("STARTD_CRON_JOBLIST = OTHER", "no-cron-job"),
     ("START = true", "no-start-clause"),
     ("SLOT_TYPE_1_START = true", "no-start-clause"),
+    ("PREEMPT = false", "no-hold-clause"),
     ("BASE_CGROUP =", "no-job-cgroups"),
     ("MACHINE_RESOURCE_GPUs = 4", "no-gpu-ids"),
     (f"{HIDING}MACHINE_RESOURCE_GPUs = CUDA0, CUDA1", "native-hiding"),

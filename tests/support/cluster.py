@@ -189,7 +189,7 @@ class Cluster(Guest):
         self.write(f"{ETC}/slurm.conf", f"{self.read(f'{ETC}/slurm.conf')}{lines}\n")
 
     def integrate(self):
-        self.append(self.call(integration)[0])
+        self.append(self.call(integration).configuration)
 
     def start_controller(self, *options):
         self._controller = self.start("/usr/sbin/slurmctld", "-D", *options)

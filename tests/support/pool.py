@@ -9,6 +9,7 @@ from .node import BIN, GPUFENCE, PROBE, TESTS, WRAPPER, Node, opened, until
 ROOT = "/run/htcondor"
 POOL = "/run/pool"
 _PATH = f"{BIN}:{ROOT}/usr/bin:{ROOT}/usr/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
+OUR_LINES = f"{POOL}/config.d/99-gpufence"
 VERSIONS = ("23", "25")
 DISCOVERY = "MACHINE_RESOURCE_INVENTORY_GPUs = $(LIBEXEC)/condor_gpu_discovery -simulate:2,4"
 
@@ -157,7 +158,7 @@ class Pool(Node):
     def integrate(self):
         lines = self.tool(GPUFENCE, "integrate", "htcondor")
         lines = lines.replace(str(BIN.resolve() / "gpufence-htcondor-wrapper"), WRAPPER)
-        self.write(f"{POOL}/config.d/99-gpufence", lines)
+        self.write(OUR_LINES, lines)
 
     def start_condor(self):
         cgroup = self.cgroup("/system.slice/condor.service/leaf")

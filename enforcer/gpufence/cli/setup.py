@@ -1,5 +1,7 @@
 """Commands that set a node up, and switch gpufence on and off."""
 
+import importlib
+import sys
 from pathlib import Path
 
 import click
@@ -8,6 +10,8 @@ from .. import client, paths, protocol
 from ..errors import warn
 from .common import answer, json_option, print_json, tell_slurm
 from .failures import Command
+
+_RECONFIGURE = {"htcondor": "condor_reconfig", "slurm": "scontrol reconfigure"}
 
 
 @click.command(cls=Command)
@@ -75,21 +79,46 @@ def disarm(as_json: bool) -> None:
 
 @click.command(cls=Command)
 @click.argument("scheduler", type=click.Choice(["htcondor", "slurm"]))
+@click.option("--write", is_flag=True, help="Install or update the lines, each file in one step.")
+@click.option("--check", is_flag=True, help="Change nothing, and exit 1 if --write would.")
+@click.option(
+    "--file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="With --write or --check: keep the lines at the end of this file.",
+)
 @json_option
-def integrate(scheduler: str, as_json: bool) -> None:
-    """Print the lines to add to a scheduler's configuration."""
-    if scheduler == "htcondor":
-        from ..schedulers.htcondor.integrate import integrate
-    else:
-        from ..schedulers.slurm.integrate import integrate
+def integrate(scheduler: str, write: bool, check: bool, file: Path | None, as_json: bool) -> None:
+    """Print, install or check gpufence's lines in a scheduler's configuration.
 
-    configuration, warnings = integrate()
-    if as_json:
-        print_json({"configuration": configuration, "warnings": warnings})
+    --write does not reconfigure the scheduler. It prints "changed" or "unchanged" first.
+    """
+    if write and check:
+        raise click.UsageError("give --write or --check, not both")
+    if file and not (write or check):
+        raise click.UsageError("--file goes with --write or --check")
+    module = importlib.import_module(f"..schedulers.{scheduler}.integrate", __package__)
+    found = module.update(file and file.absolute(), write) if write or check else module.integrate()
+    document = {"configuration": found.configuration, "warnings": found.warnings}
+    if write or check:
+        document |= {"changed": bool(found.changed), "file": str(found.file)}
+        names = ", ".join(map(str, found.changed))
+        if not found.changed:
+            line = f"unchanged: {found.file} has gpufence's lines"
+        elif write:
+            line = f"changed: {names}; now run: {_RECONFIGURE[scheduler]}"
+        else:
+            line = f"differs: {names}; run: gpufence integrate {scheduler} --write"
+        answer(
+            as_json, document, [line + f" --file {file}" * bool(check and file and found.changed)]
+        )
+    elif as_json:
+        print_json(document)
     else:
-        click.echo(configuration, nl=False)
-    for warning in warnings:
+        click.echo(found.configuration, nl=False)
+    for warning in found.warnings:
         warn(f"warning: {warning}")
+    if check and found.changed:
+        sys.exit(1)
 
 
 @click.command(cls=Command)

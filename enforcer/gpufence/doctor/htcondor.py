@@ -1,9 +1,8 @@
 """HTCondor's configuration, as its startd would read it now."""
 
 import asyncio
-import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import gpufence_hooks
@@ -12,16 +11,16 @@ from ..errors import SchedulerError
 from ..node import processes
 from ..schedulers import tools
 from ..schedulers.htcondor import ads, integrate, starters
+from ..schedulers.htcondor.configuration import Reader, Settings, run_from_path
 from ..schedulers.htcondor.startd import Startd
 from ..verify import Finding, note, some
 from . import system
 from .site import Site
 
-Settings = Mapping[str, str]  # by names in upper case
 Version = tuple[int, ...]
 
-_INTEGRATE = "gpufence integrate htcondor > /etc/condor/config.d/99-gpufence && condor_reconfig"
-_LAST = "move gpufence's lines below the file that `condor_config_val -v {}` names"
+_INTEGRATE = "gpufence integrate htcondor --write && condor_reconfig"
+_LAST = "gpufence integrate htcondor --write --file FILE   # which `condor_config_val -v {}` names"
 _DOCKER_SLICE = "htcondor_docker.slice"  # a dash would make systemd nest it
 _HOOKS_KEEP_CGROUPS = (24, 8, 1)
 
@@ -67,16 +66,9 @@ def check(site: Site) -> Iterator[Finding]:
 
 
 async def _read(startd: Startd | None) -> tuple[Settings, Version]:
-    async def ask(tool: str, *arguments: str) -> str:
-        if startd:
-            return await startd.run(tool, *arguments)
-        return await tools.run(tools.find(tool) or tool, arguments, os.environ)
-
-    dump = await ask("condor_config_val", "-dump", "-expand")
-    found = re.findall(r"^([\w.]+) = *(.*?) *$", dump, re.M)
-    version = re.search(r"(\d+)\.(\d+)\.(\d+)", await ask("condor_version"))
-    numbers = tuple(map(int, version.groups())) if version else ()
-    return {name.upper(): value for name, value in found}, numbers
+    run = startd.run if startd else run_from_path
+    version = re.search(r"(\d+)\.(\d+)\.(\d+)", await run("condor_version"))
+    return await Reader(run).settings(), tuple(map(int, version.groups())) if version else ()
 
 
 def _for(daemon: str, name: str, settings: Settings, default: str = "") -> str:
@@ -124,6 +116,12 @@ def _rest_of_our_lines(settings: Settings) -> Iterator[Finding]:
             message = f"{name} lacks gpufence's clause, so a refused job comes straight back"
             fix = f"{name} = ($({name})) && ($(GPUFENCE_START))   # after the line that sets it"
             yield Finding("no-start-clause", message, fix)
+    if names := integrate.replaced_hold_policies(settings):
+        message = (
+            f"{some(names)} lacks gpufence's clause, so a job whose executable cannot be run "
+            "ends with status 127, and is not held"
+        )
+        yield Finding("no-hold-clause", message, _INTEGRATE)
 
 
 def _job_cgroups(settings: Settings, version: Version) -> Iterator[Finding]:

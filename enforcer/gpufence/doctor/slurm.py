@@ -1,13 +1,12 @@
 """Slurm's configuration files, and what its slurmd makes of them."""
 
 import asyncio
-import glob
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from gpufence_hooks.slurm import HOOKS, SlurmError, slurmd
-from gpufence_hooks.slurm.chain import RUNS_EVERY_LINE, TAKES_PATTERNS, is_hook
+from gpufence_hooks.slurm.chain import TAKES_PATTERNS, is_hook, programs_named
 from gpufence_hooks.slurm.conf import Conf
 from gpufence_hooks.slurm.slurmd import Version
 
@@ -20,7 +19,7 @@ from ..verify import Finding, note, some
 from . import system
 from .site import Site
 
-_INTEGRATE = "gpufence integrate slurm   # put its lines at the end of slurm.conf, and reconfigure"
+_INTEGRATE = "gpufence integrate slurm --write && scontrol reconfigure"
 _FIRST_WITH_CGROUP_V2 = (22, 5)
 _WITHOUT = {
     "Prolog": "jobs get no lease",
@@ -53,6 +52,7 @@ def check(site: Site) -> Iterator[Finding]:
     has_pyxis = integrate.loads_pyxis(path.parent / conf.last("PlugStackConfig", "plugstack.conf"))
     for key in HOOKS:
         yield from _hook(site, conf, key, version, needs_numbering, has_pyxis)
+    yield from _site_scripts(conf, version)
     yield from _health_check(conf)
     yield from _gres_conf(conf, path.with_name("gres.conf"))
     if running and site.hierarchy and site.gpus and site.is_root:
@@ -71,22 +71,15 @@ def _job_cgroups(conf: Conf, cgroup_conf: Conf, version: Version) -> Iterator[Fi
     if conf.last("SlurmdUser", "root") not in ("root", "0"):
         message = "slurmd does not run as root, so the daemon refuses its hooks"
         yield Finding("not-root", message, "SlurmdUser=root")
-    flags = conf.words("PrologFlags")
-    if version == (24, 11) and "runinjob" in map(str.lower, flags):
-        rest = [each for each in flags if each.lower() not in ("runinjob", "contain")]
-        fix = f"PrologFlags={','.join([*rest, 'Contain'])}"
+    if version == (24, 11) and "runinjob" in map(str.lower, conf.words("PrologFlags")):
+        fix = _without_run_in_job(conf)
         yield note("scheduler-bug", "RunInJob crashes slurmstepd in Slurm 24.11.5", fix)
 
 
 def _hook(
     site: Site, conf: Conf, key: str, version: Version, needs_numbering: bool, has_pyxis: bool
 ) -> Iterator[Finding]:
-    runs_every_line = key in TAKES_PATTERNS and version >= RUNS_EVERY_LINE
-    programs = [
-        program
-        for line in conf.all(key)[0 if runs_every_line else -1 :]
-        for program in sorted(glob.glob(line), reverse=True) or [line]
-    ]
+    programs = setup.programs_for(conf, key, version)
     ours = [Path(each) for each in programs if is_hook(each, key)]
     site.has_hooks |= bool(ours) and key == "Prolog"
     if key == "TaskProlog" and has_pyxis:
@@ -112,6 +105,34 @@ def _hook(
             )
 
 
+def _site_scripts(conf: Conf, version: Version) -> Iterator[Finding]:
+    chained = {key: programs_named(conf, key, conf.chained(key)) for key in HOOKS}
+    for key, programs in chained.items():
+        if gone := [each for each in programs if not Path(each).exists() and not conf.copy_of(key)]:
+            message = f"gpufence's {key} chains {gone[0]}, which is gone"
+            yield Finding("unreachable-hook", message, f"mend your own {key}=; then: {_INTEGRATE}")
+    if "runinjob" in map(str.lower, conf.words("PrologFlags")):
+        theirs = [
+            program
+            for key in TAKES_PATTERNS
+            for program in (*setup.programs_for(conf, key, version), *chained[key])
+            if not is_hook(program, key)
+        ]
+        if theirs:
+            message = (
+                f"with RunInJob, {some(list(dict.fromkeys(theirs)))} runs inside the job's lease: "
+                "even as root it can open only that job's GPUs"
+            )
+            yield note("confined-prolog", message, _without_run_in_job(conf))
+
+
+def _without_run_in_job(conf: Conf) -> str:
+    rest = [
+        each for each in conf.words("PrologFlags") if each.lower() not in ("runinjob", "contain")
+    ]
+    return f"PrologFlags={','.join([*rest, 'Contain'])}"
+
+
 def _health_check(conf: Conf) -> Iterator[Finding]:
     if not is_hook(conf.last("HealthCheckProgram"), "HealthCheckProgram"):
         return
@@ -124,7 +145,9 @@ def _health_check(conf: Conf) -> Iterator[Finding]:
 
 def _gres_conf(conf: Conf, path: Path) -> Iterator[Finding]:
     if any(re.search(r"\bgpu:[^,]*no_consume", each) for each in conf.all("Gres")):
-        message = "a GPU that is no_consume belongs to no job, and so gets no lease"
+        message = (
+            "a GPU that is no_consume goes to several jobs at once, and only the first gets a lease"
+        )
         yield Finding("no-gpu-ids", message, "take no_consume out of the node's Gres=")
     text = re.sub("#.*", "", path.read_text(errors="replace")) if path.exists() else ""
     if re.search(r"^(?=.*\bName=shard\b).*\bFile=", text, re.I | re.M):
@@ -144,12 +167,13 @@ def _device_list(site: Site, slurm: Slurm) -> Iterator[Finding]:
     try:
         lists = asyncio.run(read())
     except SchedulerError as error:
-        yield Finding("unknown-gpu", str(error), restart)
+        fix = "scontrol reconfigure" if "scontrol reconfigure" in str(error) else restart
+        yield Finding("unknown-gpu", str(error), fix)
         return
     offered: list[Gpu] = []
-    for devices, position in ((each, at) for each in lists for at in range(len(each.files))):
+    for devices, place in ((each, place) for each in lists for place in each.places()):
         try:
-            offered += filter(None, [gres.resolve(position, devices, site.gpus)])
+            offered += filter(None, [gres.resolve(place, devices, site.gpus)])
         except UnusableGpuError as error:
             yield Finding("unknown-gpu", str(error), restart, isinstance(error, NeedsNvmlError))
     if rest := [str(g) for g in site.gpus if not g.mig and not any(map(g.overlaps, offered))]:

@@ -32,13 +32,13 @@ async def set_ids(startd: Startd, ids: Collection[str]) -> None:
     startd.offline_since = {name: at for name, at in startd.offline_since.items() if name in ids}
     # An empty list stays on file until the startd has been told, in case we crash in between.
     _write(startd, ",".join(sorted(filter(_PLAIN_ID.fullmatch, ids))))
-    await startd.reconfigure()
+    startd.reconfigure()
     deadline = time.monotonic() + _RECONFIG_SECONDS
     while ids and (online := set(ids) - ads.offline_ids(await startd.slot_ads())):
         if time.monotonic() > deadline:
             raise SchedulerError(
-                f"the startd does not take {', '.join(sorted(online))} offline: root must be "
-                "allowed condor_reconfig, and no later line may set OFFLINE_MACHINE_RESOURCE_GPUs"
+                f"the startd does not take {', '.join(sorted(online))} offline: "
+                "no later line may set OFFLINE_MACHINE_RESOURCE_GPUs"
             )
         await asyncio.sleep(_POLL_SECONDS)
     startd.offline_since = dict.fromkeys(ids, processes.ticks_now()) | startd.offline_since
@@ -46,13 +46,13 @@ async def set_ids(startd: Startd, ids: Collection[str]) -> None:
         _write(startd, None)
 
 
-async def clear_all() -> None:
+def clear_all() -> None:
     """Needs no daemon."""
     macros = _read()
     paths.HTCONDOR_OFFLINE.unlink(missing_ok=True)
     for process in filter(starters.is_startd, processes.everyone() if macros else ()):
         if _macro(startd := Startd(process)) in macros:
-            await startd.reconfigure()
+            startd.reconfigure()
 
 
 def _macro(startd: Startd) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import signal
 from pathlib import Path
 
 from ...errors import SchedulerError, describe
@@ -53,9 +54,12 @@ class Startd:
             raise SchedulerError("condor_status printed no list of ads")
         return ads
 
-    async def reconfigure(self) -> None:
-        """It returns before the startd has, and does not say whether the startd obeyed."""
-        await self.run("condor_reconfig", "-addr", await self._address(), "-startd")
+    def reconfigure(self) -> None:
+        """Has the startd read its configuration again, and returns before it has done so.
+
+        SIGHUP does what condor_reconfig does, and needs no ADMINISTRATOR right in the pool.
+        """
+        processes.kill(self.process, signal.SIGHUP)
 
     async def _address(self) -> str:
         if self._address_file is None or not self._address_file.exists():
