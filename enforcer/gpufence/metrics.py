@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 
 from . import client, protocol, store
 from .errors import DaemonDownError, printable
-from .model import State
+from .model import Miss, State
 from .protocol import Reply
 from .verify import guard_state
 
@@ -101,6 +101,11 @@ def _totals(totals: dict[str, float]) -> Iterator[Metric]:
     for where in ("in_jobs", "outside_jobs"):
         denials.add_metric([where], totals.get(f"denials_{where}", 0))
     yield denials
+    meaning = "Jobs that the daemon found without a lease for all of their GPUs."
+    missed = CounterMetricFamily("gpufence_missed_jobs", meaning, labels=["cause"])
+    for miss in Miss:
+        missed.add_metric([miss.value], totals.get(f"missed_jobs_{miss.value}", 0))
+    yield missed
     for name, (count, meaning) in _SUMMARIES.items():
         amounts = int(totals.get(count, 0)), totals.get(name, 0)
         yield SummaryMetricFamily(f"gpufence_{name}", meaning, *amounts)

@@ -41,6 +41,15 @@ class State(str, Enum):
     QUARANTINED = "quarantined"
 
 
+class Miss(str, Enum):
+    """Why a scheduler's job had no lease for its GPUs, as the metric's label has it."""
+
+    MISSING_CONFIGURATION = "missing_configuration"
+    SKIPPED_HOOK = "skipped_hook"
+    SMALL_LEASE = "small_lease"
+    NOT_LEASED = "not_leased"  # and the daemon could not give it one
+
+
 @dataclass(frozen=True)
 class Lease:
     name: str

@@ -24,6 +24,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} refuses jobs. Run gpufence log --summary --since 1h."
+      - alert: GpufenceJobsMissTheirHook
+        # The second half is for a count that was already there at the first scrape.
+        expr: >-
+          increase(gpufence_missed_jobs_total[1h]) > 0
+          or (gpufence_missed_jobs_total > 0 unless gpufence_missed_jobs_total offset 1h)
+        labels: {severity: warning}
+        annotations:
+          summary: "GPU jobs on {{ $labels.instance }} start without their lease: {{ $labels.cause }}. Run gpufence status."
       - alert: GpufenceStillAuditing
         expr: gpufence_mode{mode="audit"} == 1
         for: 14d

@@ -15,6 +15,7 @@ from ..config import Config, asks_for_audit
 from ..config import load as load_config
 from ..errors import ConfigError, GpufenceError, NodeError, describe
 from ..fence import Fence
+from ..node.arrivals import Arrivals
 from ..node.cgroups import Hierarchy
 from ..node.freezer import thaw_after_crash
 from ..schedulers import Scheduler
@@ -28,8 +29,10 @@ from .handover import Handovers
 from .hardware import hardware
 from .htcondor_jobs import HtcondorJobs
 from .htcondor_liaison import Liaison
+from .htcondor_watch import HtcondorWatch
 from .inspector import Inspector
 from .keeper import Keeper
+from .missed_jobs import MissedJobs
 from .negotiation import Negotiator
 from .own_cgroups import OwnCgroups
 from .recovery import recover_ledger
@@ -38,6 +41,7 @@ from .service import Service
 from .settings import Settings
 from .slurm_health import SlurmHealth
 from .slurm_jobs import SlurmJobs
+from .slurm_watch import SlurmWatch
 from .status import StatusReport
 from .systemd import ServiceManager
 from .teardown import Teardowns
@@ -45,6 +49,7 @@ from .users import subordinates
 
 # Events drive the daemon. The timer is the net under them.
 TIMER_SECONDS = 5
+WATCH_SECONDS = 2  # between looks for jobs that met no hook
 
 log = logging.getLogger(__name__)
 
@@ -100,14 +105,14 @@ async def _serve(config: Config, config_file: Path) -> None:
     inspector = Inspector(keeper, schedulers.values())
     teardowns = Teardowns(hierarchy, keeper, inspector, schedulers)
     handovers = Handovers(hierarchy, keeper, schedulers)
-    adoptions = {each: Adoption(hierarchy, keeper, each) for each in schedulers.values()}
+    adoptions = {each: Adoption(hierarchy, keeper, handovers, each) for each in schedulers.values()}
     negotiators = {
         each: Negotiator(hierarchy, keeper, handovers, each, adoption)
         for each, adoption in adoptions.items()
     }
     liaison = Liaison(keeper, htcondor)
     htcondor_jobs = HtcondorJobs(
-        hierarchy, keeper, htcondor, adoptions[htcondor], negotiators[htcondor], liaison
+        hierarchy, keeper, handovers, htcondor, adoptions[htcondor], negotiators[htcondor], liaison
     )
     health, own_cgroups = SlurmHealth(keeper, slurm), OwnCgroups(hierarchy, keeper)
     slurm_jobs = SlurmJobs(
@@ -120,11 +125,26 @@ async def _serve(config: Config, config_file: Path) -> None:
         negotiators[slurm],
         health,
     )
+    missed, arrivals = MissedJobs(), Arrivals()
+    watches = (
+        HtcondorWatch(hierarchy, fence, keeper, htcondor, htcondor_jobs, missed),
+        SlurmWatch(
+            hierarchy, keeper, handovers, negotiators[slurm], own_cgroups, slurm, slurm_jobs, missed
+        ),
+    )
     denials = DenialLog(hierarchy, fence, keeper)
     settings = Settings(
-        config_file, hierarchy, keeper, handovers, inspector, adoptions.values(), denials
+        config_file,
+        hierarchy,
+        keeper,
+        handovers,
+        inspector,
+        [*adoptions.values(), *watches],
+        denials,
     )
-    status = StatusReport(fence, keeper, settings, inspector, [liaison.warnings, health.warnings])
+    status = StatusReport(
+        fence, keeper, settings, inspector, [liaison.warnings, health.warnings, missed.warnings]
+    )
     answerers = (htcondor_jobs, slurm_jobs, liaison, status, settings, denials)
     service = Service(hierarchy, keeper, handovers, teardowns, inspector, own_cgroups, *answerers)
 
@@ -132,6 +152,11 @@ async def _serve(config: Config, config_file: Path) -> None:
         subordinates.refresh()
         await settings.resolve_users()
         keeper.reconcile()
+
+    async def look_for_missed_jobs() -> None:
+        new = await asyncio.to_thread(arrivals.take) if hardware.last_seen else []
+        for watch in watches:
+            watch.look(new)
 
     async def reload() -> None:
         with contextlib.suppress(ConfigError):  # it is in the log already
@@ -162,14 +187,15 @@ async def _serve(config: Config, config_file: Path) -> None:
             ticks += (adoption.tick for adoption in adoptions.values())
             with contextlib.closing(handovers):
                 # A timer ends only with a bug.
-                await next(asyncio.as_completed((*map(_repeat, ticks), stop.wait())))
+                timers = [*map(_repeat, ticks), _repeat(look_for_missed_jobs, WATCH_SECONDS)]
+                await next(asyncio.as_completed((*timers, stop.wait())))
     with logging_errors():
         await denials.report(everything=True)
     chronicle.record("stop", "stopped; the guard stays as it is")
 
 
-async def _repeat(work: Callable[[], Awaitable[None]]) -> None:
+async def _repeat(work: Callable[[], Awaitable[None]], seconds: float = TIMER_SECONDS) -> None:
     while True:
-        await asyncio.sleep(TIMER_SECONDS)
+        await asyncio.sleep(seconds)
         with logging_errors():
             await work()

@@ -10,15 +10,15 @@ from dataclasses import replace
 
 from ..errors import RefusedError, SchedulerError
 from ..ledger import obstacles
-from ..model import Cgroup, Identity, Lease, State
+from ..model import Identity, Lease, State
 from ..node import processes
 from ..node.cgroups import Hierarchy
-from ..node.members import find_daemon, members
+from ..node.members import find_daemon
 from ..schedulers import Assignment, Job, Scheduler, Standing, Verdict, job_members
 from ..timeouts import wait_for
 from . import users
 from .chronicle import chronicle
-from .events import logging_errors
+from .handover import Handovers
 from .hardware import hardware
 from .keeper import Keeper
 
@@ -30,15 +30,17 @@ log = logging.getLogger(__name__)
 
 
 class Adoption:
-    def __init__(self, hierarchy: Hierarchy, keeper: Keeper, scheduler: Scheduler) -> None:
+    def __init__(
+        self, hierarchy: Hierarchy, keeper: Keeper, handovers: Handovers, scheduler: Scheduler
+    ) -> None:
         self._hierarchy = hierarchy
         self._keeper = keeper
         self._ledger = keeper.ledger
+        self._handovers = handovers
         self._scheduler = scheduler
         self._checks_at = 0.0
         self._is_starting = True  # the first scan is still to come
         self._unknown_since: dict[Identity, float] = {}
-        keeper.after_each_commit(self._follow_restarts)
 
     async def start(self, node_was_open: bool) -> None:
         """Before the guard is armed. On a node that was closed, a job with no lease gets none."""
@@ -109,22 +111,6 @@ class Adoption:
     def _own_leases(self) -> list[Lease]:
         return [lease for lease in self._ledger.live() if lease.origin == self._scheduler.name]
 
-    def _follow_restarts(self) -> None:
-        """A job from before gpufence has no hook to tell us of its new cgroup."""
-        for lease in self._own_leases():
-            if lease.enforced or not lease.owner:
-                continue
-            for old in lease.cgroups:
-                with logging_errors(), contextlib.suppress(RefusedError):
-                    new = self._hierarchy.look_up(old.path)
-                    if new != old and self._is_own(new, lease):
-                        self._ledger.add_cgroup(lease.name, new)
-                        self._keeper.reconcile()
-
-    def _is_own(self, cgroup: Cgroup, lease: Lease) -> bool:
-        owners = {self._scheduler.owner_of(each) for each in members(self._hierarchy, cgroup)}
-        return lease.owner in owners if owners else not self._scheduler.has_successor(lease)
-
     def _end(self, lease: Lease, why: str) -> None:
         self._keeper.end(lease, why)
         self._keeper.reconcile()
@@ -140,7 +126,7 @@ class Adoption:
                 return  # its grants may be an earlier job's
             self._ledger.forget(found.name)
         if own:
-            self._ledger.add_cgroup(own.name, job.cgroup)
+            self._handovers.attach(own, job.cgroup, has_begun=True)
             return
         lease = found if found and is_recovered else await self._watched_lease(job)
         lease = replace(lease, owner=job.owner, slot=job.slot, job_id=job.id)

@@ -16,15 +16,15 @@ from ..errors import (
     UnusableGpuError,
     describe,
 )
-from ..fence import MAX_LEASE_DEPTH
+from ..ledger import obstacles
 from ..ledger.obstacles import Obstacle
 from ..ledger.waiters import Admitted, Ended, Evicting, Refused, Waiter
 from ..model import Cgroup, Lease, ProcessId
 from ..node import processes
 from ..node.cgroups import Hierarchy
-from ..node.members import find_daemon, find_stranger, members
 from ..schedulers import Scheduler, lease_members
 from ..timeouts import dismiss
+from .admission import admit, check_leasable
 from .chronicle import chronicle
 from .events import exit_of, first_exit_of, in_background
 from .keeper import Keeper
@@ -36,9 +36,9 @@ _START_POLL_SECONDS = 0.05
 class BlockedError(RefusedError):
     """Other leases, requests or quarantines were in the way."""
 
-    def __init__(self, obstacles: Sequence[Obstacle], advice: str = "") -> None:
-        super().__init__(f"{obstacles[0].message}{advice}")
-        self.obstacles = obstacles
+    def __init__(self, found: Sequence[Obstacle], advice: str = "") -> None:
+        super().__init__(f"{found[0].message}{advice}")
+        self.obstacles = found
 
 
 @dataclass
@@ -46,6 +46,7 @@ class _Request:
     outcome: "asyncio.Future[Lease]"
     callers: Sequence[ProcessId]
     asked_at: float
+    has_begun: bool  # the job did not wait for its lease
 
 
 class Handovers:
@@ -88,13 +89,15 @@ class Handovers:
         waiter: Waiter,
         callers: Sequence[ProcessId],
         negotiate: Callable[[], Awaitable[None]] | None = None,
+        has_begun: bool = False,
     ) -> Lease:
         """It stops waiting when a caller exits, or if `negotiate`, which runs meanwhile, raises."""
+        self._check_leasable(waiter.lease, *waiter.lease.cgroups)
         if self._ledger.is_blocked_by_a_lease(waiter):
             self._keeper.catch_up()
         self._ledger.enqueue(waiter)
         outcome = asyncio.get_running_loop().create_future()
-        self._requests[waiter] = _Request(outcome, callers, self.now())
+        self._requests[waiter] = _Request(outcome, callers, self.now(), has_begun)
         escorts: list[asyncio.Future[None]] = []
         try:
             self._drop_ended_ahead_of(waiter)  # before anyone else can advance the queue
@@ -119,6 +122,48 @@ class Handovers:
             self._ledger.withdraw(waiter)
             self.advance()
 
+    def attach(self, lease: Lease, cgroup: Cgroup, has_begun: bool = False) -> Lease:
+        """Adds a cgroup to a live lease, as for a restart from a checkpoint. The caller commits."""
+        if cgroup not in lease.cgroups:
+            self._check_leasable(lease, cgroup)
+            leftovers = self._admitted(lease, cgroup, has_begun).leftovers
+            lease = self._ledger.add_cgroup(lease.name, cgroup)
+            lease = self._ledger.put(replace(lease, leftovers=leftovers))
+        return lease
+
+    def watch(self, wanted: Lease) -> Lease:
+        """Records a job that is not fenced. It opens every GPU, so it waits for none."""
+        [cgroup] = wanted.cgroups
+        self._check_leasable(wanted, cgroup)
+        self._keeper.catch_up()
+        if clashes := [
+            each for other in self._ledger for each in obstacles.nesting([cgroup], other)
+        ]:
+            raise BlockedError(clashes)
+        names = (wanted.name, f"{wanted.name}@{wanted.slot}", f"adopted-{cgroup.id}")
+        name = next(name for name in names if not self._ledger.get(name))
+        lease = replace(wanted, name=name, enforced=False, began=time.time())
+        lease = self._ledger.put(self._admitted(lease, cgroup, has_begun=True))
+        self._keeper.reconcile()
+        chronicle.adopted(lease)
+        return lease
+
+    def enlarge(self, lease: Lease, more: Lease) -> Lease:
+        """Adds the GPUs of `more` to a live lease. Raises BlockedError if they are not free."""
+        missing = tuple(gpu for gpu in more.gpus if not any(map(gpu.is_same, lease.gpus)))
+        wanted = replace(lease, gpus=missing, shared=more.shared)
+        others = [each for each in self._ledger if each.name != lease.name]
+        quarantined = obstacles.among_quarantines(wanted, self._ledger.quarantines)
+        if found := [*quarantined, *obstacles.among_leases(wanted, others)]:
+            raise BlockedError(found)
+        # In the node's order, as `more` has them. A GPU that only the lease has comes last.
+        gpus = (*more.gpus, *(g for g in lease.gpus if not any(map(g.is_same, more.gpus))))
+        shared = tuple(dict.fromkeys((*lease.shared, *more.shared)))
+        lease = self._ledger.put(replace(lease, gpus=gpus, shared=shared))
+        self._keeper.reconcile()
+        chronicle.adopted(lease)
+        return lease
+
     def _drop_ended_ahead_of(self, waiter: Waiter) -> None:
         """The news of a caller's exit may still be on its way, and must cost nobody a refusal."""
         ahead = {id(each.waiter) for each in self._ledger.obstacles_to(waiter) if each.waiter}
@@ -136,8 +181,8 @@ class Handovers:
             match decision:
                 case Admitted(waiter, lease):
                     admitted.append((self._requests[waiter], lease))
-                case Refused(waiter, obstacles):
-                    self._requests[waiter].outcome.set_exception(BlockedError(obstacles))
+                case Refused(waiter, causes):
+                    self._requests[waiter].outcome.set_exception(BlockedError(causes))
                 case Evicting(waiter, victim):
                     chronicle.evicting(victim, waiter.lease)
                     in_background(self._evict(victim, waiter))
@@ -157,7 +202,7 @@ class Handovers:
         checked = []
         for request, lease in admitted:
             try:
-                checked.append((request, self._ledger.put(self._checked(lease, request.callers))))
+                checked.append((request, self._ledger.put(self._checked(lease, request))))
             except (GpufenceError, OSError) as error:
                 self._ledger.forget(lease.name)
                 request.outcome.set_exception(error)
@@ -176,27 +221,21 @@ class Handovers:
                 chronicle.refused(spared.message, trail.of_lease(lease), really=False)
             chronicle.leased(lease, self.now() - request.asked_at)
 
-    def _checked(self, lease: Lease, callers: Sequence[ProcessId]) -> Lease:
+    def _checked(self, lease: Lease, request: _Request) -> Lease:
         """Much can change during a wait. Returns the lease with its leftovers."""
         [cgroup] = lease.cgroups
-        if not all(map(processes.is_alive, callers)):
+        if not all(map(processes.is_alive, request.callers)):
             raise _ended_early(lease)
-        if not self._hierarchy.exists(cgroup):
-            raise RefusedError(f"cgroup {cgroup.path} is gone")
         if lease.enforced and (lost := next((gpu for gpu in lease.gpus if gpu.problem), None)):
             raise UnusableGpuError(f"cannot lease {lost} to job {lease.name}: {lost.problem}")
-        scheduler = self._schedulers.get(lease.origin)
-        if scheduler and lease.owner and lease.enforced and lease.gpus:
-            owner_of = scheduler.owner_of
-            if who := find_stranger(self._hierarchy, cgroup, lambda p: owner_of(p) == lease.owner):
-                raise RefusedError(
-                    f"{who}, which is no part of {lease}, is in its cgroup {cgroup.path} and "
-                    "would get its GPUs"
-                )
-        leftovers = set(filter(processes.is_dying, members(self._hierarchy, cgroup)))
-        stuck = (holder for each in self._ledger.quarantines for holder in each.holders)
-        leftovers.update(h.process for h in stuck if h.dying and cgroup.contains(h.cgroup))
-        return replace(lease, leftovers=tuple(sorted(leftovers)), began=time.time())
+        return replace(self._admitted(lease, cgroup, request.has_begun), began=time.time())
+
+    def _check_leasable(self, lease: Lease, cgroup: Cgroup) -> None:
+        check_leasable(self._hierarchy, cgroup, lease, self._schedulers.get(lease.origin))
+
+    def _admitted(self, lease: Lease, cgroup: Cgroup, has_begun: bool) -> Lease:
+        scheduler = self._schedulers.get(lease.origin) if self._keeper.enforcing else None
+        return admit(self._hierarchy, self._ledger, cgroup, lease, scheduler, has_begun)
 
     async def _evict(self, victim: Lease, waiter: Waiter) -> None:
         """Tells the victim to go, and cuts its grace short once it has."""
@@ -220,21 +259,6 @@ class Handovers:
     def _processes(self, victim: Lease) -> list[ProcessId]:
         lease = self._ledger.get(victim.name) or victim  # a restart gives it a new cgroup
         return lease_members(self._hierarchy, lease, self._schedulers.get(lease.origin))
-
-
-def check_leasable(hierarchy: Hierarchy, cgroup: Cgroup) -> None:
-    """Whatever is in a leased cgroup is killed when the lease ends."""
-    if cgroup.path == "/":
-        problem = "it is the root, and holds the daemons"
-    elif cgroup.path.count("/") > MAX_LEASE_DEPTH:
-        problem = f"it lies more than {MAX_LEASE_DEPTH} levels deep"
-    elif hierarchy.read(cgroup, "cgroup.type").strip() == "threaded":
-        problem = "it is threaded, so it holds only parts of processes"
-    elif daemon := find_daemon(members(hierarchy, cgroup)):
-        problem = f"it holds a daemon, {daemon}"
-    else:
-        return
-    raise RefusedError(f"cannot lease cgroup {cgroup.path}: {problem}")
 
 
 def _ended_early(lease: Lease) -> JobEndedError:

@@ -46,11 +46,15 @@ class Negotiator:
     def _patience(self) -> float:
         return max(self._grace + self._keeper.config.kill_seconds, _LEAST_PATIENCE_SECONDS)
 
-    async def acquire(self, wanted: Lease, callers: Sequence[ProcessId]) -> Lease:
+    async def acquire(
+        self, wanted: Lease, callers: Sequence[ProcessId], has_begun: bool = False
+    ) -> Lease:
         waiter = self._handovers.waiter(wanted, self._patience)
         # Job ids repeat between schedds, and between the nodes of a parallel job.
         waiter.alias = f"{wanted.name}@{wanted.slot}"
-        return await self._handovers.acquire(waiter, callers, lambda: self._negotiate(waiter))
+        return await self._handovers.acquire(
+            waiter, callers, lambda: self._negotiate(waiter), has_begun
+        )
 
     async def _negotiate(self, waiter: Waiter) -> None:
         """Follows the scheduler's word on each holder in the way, for as long as the job waits."""

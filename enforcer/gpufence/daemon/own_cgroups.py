@@ -34,6 +34,9 @@ class OwnCgroups:
             self._requested.discard(path)
             self.remove_spent()
 
+    def has(self, path: str) -> bool:
+        return path in self._paths
+
     def remove_spent(self) -> None:
         needed = filter(self._keeps_an_empty_cgroup, self._ledger)
         leased = {cgroup.path for lease in needed for cgroup in lease.cgroups}

@@ -15,7 +15,7 @@ from . import users
 from .chronicle import chronicle
 from .denials import DenialLog
 from .events import logging_errors
-from .handover import BlockedError, Handovers, check_leasable
+from .handover import BlockedError, Handovers
 from .hardware import hardware
 from .htcondor_jobs import HtcondorJobs
 from .htcondor_liaison import Liaison
@@ -129,7 +129,6 @@ class Service:
         cgroup: Cgroup,
         caller: ProcessId | None,
     ) -> Reply:
-        check_leasable(self._hierarchy, cgroup)
         shared = tuple(gpu.key for gpu in gpus) if request.share else ()
         user = await users.user_name(uid)
         wanted = Lease(request.name, "grant", uid, user, gpus, (cgroup,), shared)

@@ -2,16 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 from .. import config, paths, store
 from ..config import Config
 from ..errors import ConfigError, GpufenceError, NodeError, describe
 from ..node.cgroups import Hierarchy
 from ..node.exemptions import doubts
-from .adoption import Adoption
 from .chronicle import chronicle
 from .denials import DenialLog
 from .handover import Handovers
@@ -22,6 +22,11 @@ from .users import ExemptUsers
 log = logging.getLogger(__name__)
 
 
+class Adopts(Protocol):
+    async def start(self, node_was_open: bool) -> None:
+        """Finds the jobs that are already running, before enforcement begins."""
+
+
 class Settings:
     def __init__(
         self,
@@ -30,7 +35,7 @@ class Settings:
         keeper: Keeper,
         handovers: Handovers,
         inspector: Inspector,
-        adoptions: Collection[Adoption],
+        adoptions: Sequence[Adopts],
         denials: DenialLog,
     ) -> None:
         self.file = file

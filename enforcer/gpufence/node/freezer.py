@@ -15,14 +15,22 @@ _MARK = "frozen-"
 
 @contextlib.contextmanager
 def frozen(hierarchy: Hierarchy, cgroup: Cgroup) -> Iterator[None]:
+    """Its processes have stopped by the time that the block is entered."""
+    with freezing(hierarchy, cgroup):
+        deadline = time.monotonic() + _FREEZE_SECONDS
+        while hierarchy.is_running(cgroup) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        yield
+
+
+@contextlib.contextmanager
+def freezing(hierarchy: Hierarchy, cgroup: Cgroup) -> Iterator[None]:
+    """Does not wait. A process that joins the cgroup meanwhile stops too."""
     mark = paths.RUN / f"{_MARK}{cgroup.id}"
     with contextlib.suppress(OSError):
         mark.touch()  # an empty file needs no room on a full /run
     hierarchy.write(cgroup, "cgroup.freeze", "1")
     try:
-        deadline = time.monotonic() + _FREEZE_SECONDS
-        while hierarchy.is_running(cgroup) and time.monotonic() < deadline:
-            time.sleep(0.001)
         yield
     finally:
         hierarchy.write(cgroup, "cgroup.freeze", "0")

@@ -21,5 +21,9 @@ async def stop(child: Process | None) -> None:
     if child and child.returncode is None:
         with contextlib.suppress(ProcessLookupError):
             child.kill()
-        with contextlib.suppress(asyncio.TimeoutError):
-            await wait_for(child.wait(), _EXIT_SECONDS)
+        await await_exit(child)
+
+
+async def await_exit(child: Process) -> None:
+    with contextlib.suppress(asyncio.TimeoutError):
+        await wait_for(child.wait(), _EXIT_SECONDS)

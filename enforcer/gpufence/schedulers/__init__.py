@@ -29,6 +29,7 @@ class Assignment:
     shared: tuple[str, ...]  # addresses of those that the site shares on purpose
     uid: int | None = None  # where the job's cgroup does not show it
     user: str = ""
+    by_host_index: bool = False  # the scheduler tells the job indices, which a fence would shift
 
 
 class Verdict(Enum):
@@ -64,9 +65,6 @@ class Scheduler(Protocol):
 
     def owner_of(self, process: ProcessId) -> ProcessId | None:
         """The live owner of the job that a process is in, if any."""
-
-    def has_successor(self, lease: Lease) -> bool:
-        """Whether a later job has its slot, and so may have its cgroup's name."""
 
     def is_own(self, process: ProcessId) -> bool:
         """Whether it is the scheduler's own, though it lives in a job's cgroup."""

@@ -97,13 +97,15 @@ class Htcondor:
 
     def startd_of(self, child: ProcessId) -> Startd | None:
         parent = next(processes.ancestors(child), None)
-        if parent is None:
-            return None
-        if parent not in self._startds:
-            if not starters.is_startd(parent):
+        return self.startd(parent) if parent else None
+
+    def startd(self, process: ProcessId) -> Startd | None:
+        """None if the process is no startd."""
+        if process not in self._startds:
+            if not starters.is_startd(process):
                 return None
-            self._startds = {each.process: each for each in (*self._living(), Startd(parent))}
-        return self._startds[parent]
+            self._startds = {each.process: each for each in (*self._living(), Startd(process))}
+        return self._startds[process]
 
     async def assignment(self, job: Job) -> Callable[[Sequence[Gpu]], Assignment]:
         """It takes the node's GPUs. Both raise SchedulerError or RefusedError rather than guess."""
@@ -143,12 +145,6 @@ class Htcondor:
                     ads.standing(ad, slots, gpus) if ad else Standing(Verdict.IS_UNKNOWN)
                 )
         return found
-
-    def has_successor(self, lease: Lease) -> bool:
-        startd = self.startd_of(lease.owner) if lease.owner else None
-        if not (startd and lease.owner and lease.slot):
-            return True
-        return starters.has_successor(lease.owner, startd.process, lease.slot)
 
     async def gpu_user(self, starter: ProcessId) -> str | None:
         """Whose job a starter runs, as ads name them, if its slot is claimed and has GPUs."""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ... import gpulist
-from ...errors import RefusedError, SchedulerError
+from ...errors import RefusedError, SchedulerError, UnusableGpuError
 from ...model import Gpu
 from .. import Assignment, Standing, Verdict
 
@@ -86,6 +86,8 @@ def _assigned(
         str(ad.get("jobid") or slot),
         gpulist.in_pci_order(chosen.values(), gpus),
         tuple(gpu.key for gpu_id, gpu in chosen.items() if gpu_id in repeated),
+        by_host_index=not all(gpu_id.upper().startswith(("GPU-", "MIG-")) for gpu_id in chosen)
+        or any(gpu.amd for gpu in chosen.values()),
     )
 
 
@@ -111,7 +113,11 @@ def _resolve(gpu_id: str, ad: Ad, gpus: Sequence[Gpu]) -> Gpu:
         return gpulist.resolve(uuid if uuid and gpulist.is_mig(uuid) else gpu_id, gpus)
     address = _property(ad, gpu_id, "devicepcibusid")
     if address and not gpulist.is_mig(uuid or ""):
-        there = gpulist.matches(address, gpus)
+        there = gpulist.at_address(address, gpus)
+        if len(there) > 1:
+            raise UnusableGpuError(
+                f"ambiguous GPU {gpu_id!r}: the card at {address} has {len(there)} partitions"
+            )
         # Some drivers keep the UUID out of procfs. A GPU with another UUID is another GPU, but
         # for AMD's, whose UUID HTCondor makes up.
         if there and (uuid is None or there[0].uuid is None or there[0].amd):

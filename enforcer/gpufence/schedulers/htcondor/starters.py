@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import os
 import re
+import signal
 from collections.abc import Callable, Sequence
 
 import gpufence_hooks
@@ -48,12 +50,8 @@ def is_before_its_job(process: ProcessId) -> bool:
 
 
 def has_successor(starter: ProcessId, startd: ProcessId, slot: str) -> bool:
-    for sibling in processes.children(startd):
-        if sibling.started > starter.started and _runs(sibling, "condor_starter"):
-            with contextlib.suppress(RefusedError, ProcessLookupError):
-                if slot_name(processes.command_line(sibling)) == slot:
-                    return True
-    return False
+    others = of_startd(startd).items()
+    return any(each.started > starter.started and its_slot == slot for each, its_slot in others)
 
 
 def slot_name(command_line: Sequence[str]) -> str:
@@ -73,9 +71,8 @@ def job_cgroup(path: str, slot: str, owner_of: Callable[[str], int]) -> str:
     The search runs from the root and stops at the first cgroup that a user owns, because below
     that one a job chooses the names.
     """
-    named_for_slot = re.compile(rf"_{re.escape(slot)}@[^/]+$")
     for candidate in lineage(path):
-        if named_for_slot.search(candidate):
+        if is_named_for(candidate, slot):
             ssh = f"{candidate}/sshd.slice"
             return ssh if owner_of(candidate) == 0 and ssh in lineage(path) else candidate
         if owner_of(candidate) != 0:
@@ -84,6 +81,33 @@ def job_cgroup(path: str, slot: str, owner_of: Callable[[str], int]) -> str:
         f"the caller is in cgroup {path}, which HTCondor did not make for the job in {slot}; "
         "jobs need a cgroup v2 of their own, so BASE_CGROUP must not be empty"
     )
+
+
+def is_named_for(cgroup_path: str, slot: str) -> bool:
+    return bool(re.search(rf"_{re.escape(slot)}@[^/]+$", cgroup_path))
+
+
+def job_uid(starter: ProcessId) -> int:
+    """For a job that has no process yet. A starter works in a directory of its job's user."""
+    return os.stat(f"/proc/{starter.pid}/cwd").st_uid
+
+
+def send_job_back(starter: ProcessId) -> None:
+    """Has a starter evict its job at once, by the signal that the startd uses for that.
+
+    condor_vacate needs a right in the pool, and finds a new slot only once the collector has it.
+    """
+    processes.kill(starter, signal.SIGQUIT)
+
+
+def of_startd(startd: ProcessId) -> dict[ProcessId, str]:
+    """Its starters, oldest first, each with its slot."""
+    found = {}
+    for child in sorted(processes.children(startd), key=lambda each: each.started):
+        with contextlib.suppress(RefusedError, ProcessLookupError):
+            if _runs(child, "condor_starter"):
+                found[child] = slot_name(processes.command_line(child))
+    return found
 
 
 def _runs(process: ProcessId, program: str) -> bool:

@@ -1,0 +1,325 @@
+"""Finds Slurm's jobs that have GPUs and no lease, or too small a one, and leases them.
+
+The controller serves the whole cluster, so it is asked only for a reason: slurmd has loaded its
+configuration, a job begins where our Prolog may not run, or a task's variables name a GPU that
+its job has no lease on.
+"""
+
+import asyncio
+import contextlib
+import logging
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from ..errors import GpufenceError, JobEndedError, RefusedError, SchedulerError, describe
+from ..model import Cgroup, Lease, Miss, ProcessId, State
+from ..node import processes
+from ..node.arrivals import Arrival
+from ..node.cgroups import Hierarchy
+from ..node.pauser import Orders
+from ..schedulers.slurm import Slurm, gres, numbering, steps
+from ..schedulers.slurm.controller import Record
+from ..schedulers.slurm.setup import Setup
+from .events import SlowCall, in_background
+from .handover import Handovers
+from .hardware import hardware
+from .keeper import Keeper
+from .missed_jobs import MissedJobs
+from .negotiation import Negotiator
+from .new_cgroups import NewCgroups
+from .own_cgroups import OwnCgroups
+from .slurm_jobs import SlurmJobs
+
+_FIRST_ANSWER_SECONDS = 2
+_LONGEST_PAUSE_SECONDS = 8  # srun gives up on a step after MessageTimeout, which is usually 10
+_PROLOG_SECONDS = 5  # by when a Prolog that runs inside the job has asked
+_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2, 60
+_ENVIRONMENT_SECONDS = 1
+_HINT = re.compile(r"[0-9]{1,4}(,[0-9]{1,4})*")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Node:
+    name: str
+    was_open: bool  # its jobs are older than enforcement, until they have all been found
+    setup: Setup | None = None
+    is_compared: bool = False  # with the controller's list, since the last reason to
+    retry_seconds: float = _RETRY_SECONDS
+    retries_at: float = 0
+    doubted: set[Cgroup] = field(default_factory=set)  # leased, but a task names other GPUs
+    failing: set[str] = field(default_factory=set)  # the ids of jobs that could not be leased
+    one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class SlurmWatch:
+    """The net under Slurm's Prolog."""
+
+    def __init__(
+        self,
+        hierarchy: Hierarchy,
+        keeper: Keeper,
+        handovers: Handovers,
+        negotiator: Negotiator,
+        own_cgroups: OwnCgroups,
+        slurm: Slurm,
+        jobs: SlurmJobs,
+        missed: MissedJobs,
+    ) -> None:
+        self._hierarchy = hierarchy
+        self._keeper = keeper
+        self._ledger = keeper.ledger
+        self._handovers = handovers
+        self._negotiator = negotiator
+        self._own_cgroups = own_cgroups
+        self._slurm = slurm
+        self._jobs = jobs
+        self._missed = missed
+        self._nodes: dict[str, _Node] = {}
+        self._was_open = False
+        self._has_new_slurmd = True
+        self._settled: set[Cgroup] = set()  # the controller has been asked, or the job released
+        self._leased: set[Cgroup] = set()  # now or earlier
+        self._paused: set[Cgroup] = set()
+        self._look: asyncio.Task[None] | None = None
+        self._tasks: list[ProcessId] = []
+        self._new_cgroups = NewCgroups(self._lease_early)
+        keeper.after_each_commit(self._note_leases)
+
+    async def start(self, node_was_open: bool) -> None:
+        """Adoption has found the jobs that have a process here. Others are between two steps."""
+        self._was_open |= node_was_open
+        self._has_new_slurmd = True
+        for node in self._nodes.values():
+            node.was_open, node.is_compared = node.was_open or node_was_open, False
+        for lease in self._own_leases():
+            if lease.provisional or not lease.enforced:
+                self._anchor_if_begun(lease.cgroups[0])
+        self._note_leases()
+        self.look([])
+        assert self._look
+        await asyncio.wait([self._look], timeout=_FIRST_ANSWER_SECONDS)
+
+    def look(self, arrivals: Sequence[Arrival]) -> None:
+        """On the timer, with the processes that are new since the last call."""
+        self._has_new_slurmd |= any(each.program == "slurmd" for each in arrivals)
+        if self._nodes:
+            self._tasks = list(filter(processes.is_alive, self._tasks))
+            self._tasks += (
+                process for process, parent, _ in arrivals if parent and steps.is_slurmstepd(parent)
+            )
+        if self._look is None or self._look.done():
+            self._look = in_background(self._look_at_nodes())
+
+    async def _look_at_nodes(self) -> None:
+        if self._has_new_slurmd:
+            names = await self._slurm.nodes()
+            self._has_new_slurmd = False
+            self._nodes = {n: self._nodes.get(n) or _Node(n, self._was_open) for n in names}
+            self._was_open = False
+        has_gpus = self._nodes and (hardware.last_seen or await hardware.gpus())
+        for node in list(self._nodes.values()) if has_gpus else ():
+            if time.monotonic() >= node.retries_at and self._slurm.is_running(node.name):
+                await self._look_at(node)
+        self._give_orders()
+        self._settled, self._leased = (
+            set(filter(self._hierarchy.exists, each)) for each in (self._settled, self._leased)
+        )
+
+    async def _look_at(self, node: _Node) -> None:
+        try:
+            await self._follow_setup(node)
+            tasks, self._tasks = self._tasks, []
+            for task in tasks:
+                with contextlib.suppress(GpufenceError, OSError, asyncio.TimeoutError):
+                    await self._read_hint(task)
+            if not node.is_compared or node.failing:
+                await self._compare(node)
+        except (GpufenceError, OSError) as error:
+            if node.retry_seconds == _RETRY_SECONDS:
+                log.warning(
+                    "cannot yet check the jobs of Slurm's %s: %s", node.name, describe(error)
+                )
+        if node.is_compared and not node.failing:
+            node.retry_seconds = _RETRY_SECONDS
+        else:
+            node.retries_at = time.monotonic() + node.retry_seconds
+            node.retry_seconds = min(2 * node.retry_seconds, _LONGEST_RETRY_SECONDS)
+
+    async def _follow_setup(self, node: _Node) -> None:
+        """Reads each load at once, before anyone edits the files again."""
+        try:
+            setup = await self._slurm.setup(node.name)
+        except (GpufenceError, OSError):
+            node.is_compared = False
+            raise
+        if setup is not node.setup:
+            is_same_load = node.setup is not None and node.setup.devices is setup.devices
+            node.is_compared &= is_same_load
+            node.setup = setup
+            kinds = gres.other_kinds_with_gpus(setup.devices, await hardware.gpus())
+            numbering.list_other_gres(node.name, kinds)
+            self._give_orders()
+        if not setup.scope:
+            raise SchedulerError(setup.flaw or "")
+
+    def _own_leases(self) -> list[Lease]:
+        return [lease for lease in self._ledger.live() if lease.origin == self._slurm.name]
+
+    def _note_leases(self) -> None:
+        self._leased.update(
+            lease.cgroups[0] for lease in self._own_leases() if not lease.provisional
+        )
+
+    def _anchor_if_begun(self, cgroup: Cgroup) -> None:
+        with contextlib.suppress(OSError, RefusedError), self._own_cgroups.making(cgroup.path):
+            if steps.has_begun(self._hierarchy, cgroup):
+                steps.anchor(self._hierarchy, cgroup)
+
+    def _node_of(self, job_path: str) -> _Node | None:
+        scope = job_path.rpartition("/")[0]
+        return next((n for n in self._nodes.values() if n.setup and n.setup.scope == scope), None)
+
+    def _give_orders(self) -> None:
+        """Has each new job paused where our Prolog may not run for it."""
+        setups = ((node, self._slurm.last_known_setup(node.name)) for node in self._nodes.values())
+        scopes = [s.scope for n, s in setups if s and s.scope and (n.was_open or not s.has_prolog)]
+        self._new_cgroups.follow(Orders(scopes, _LONGEST_PAUSE_SECONDS, always=True))
+
+    async def _lease_early(self, cgroup: Cgroup) -> None:
+        """The cgroup is frozen meanwhile, with a slurmstepd that has yet to start a task."""
+        if (node := self._node_of(cgroup.path)) and not self._own_cgroups.has(cgroup.path):
+            self._paused.add(cgroup)
+            try:
+                await self._compare(node)
+            finally:
+                self._paused.discard(cgroup)
+
+    async def _read_hint(self, task: ProcessId) -> None:
+        """A job can forge its variables. That only has the controller asked, once for the job."""
+        path = steps.job_above(processes.cgroup_path(task))
+        node = self._node_of(path) if path else None
+        if not (path and node and node.setup):
+            return
+        cgroup = self._hierarchy.look_up(path)
+        lease = self._ledger.on_cgroup(cgroup.id)
+        if cgroup in self._settled or (lease and lease.provisional):
+            return
+        # Reading it waits for the task's memory, which can be slow.
+        hints = await SlowCall(lambda: _hints_of(task)).result(_ENVIRONMENT_SECONDS)
+        named = node.setup.gpus_at((("gpu", at) for at in hints), hardware.last_seen).values()
+        if not all(lease and lease.holds(gpu) for gpu in named):
+            node.doubted.add(cgroup)
+            node.is_compared = False
+
+    async def _compare(self, node: _Node) -> None:
+        """Goes through the controller's jobs on a node, and leases what is missing."""
+        async with node.one_at_a_time:
+            node.is_compared = False
+            setup = await self._slurm.setup(node.name)
+            controller = self._slurm.controller(node.name)
+            records = await controller.jobs_on(node.name)
+            sluids = (
+                await controller.sluids_on(node.name) if records and setup.names_by_sluid else {}
+            )
+            failed, node.failing = node.failing, set()
+            for record in records:
+                if record.id in sluids or not setup.names_by_sluid:
+                    path = setup.job_cgroup(record.id, sluids.get(record.id, ""))
+                    await self._try_to_lease(node, setup, record, path)
+            for job_id in failed - node.failing:
+                self._missed.forget_failure((node.name, job_id))
+            node.is_compared, node.was_open = True, False
+
+    async def _try_to_lease(self, node: _Node, setup: Setup, record: Record, path: str) -> None:
+        lock = self._jobs.lock(node.name, record.id)
+        if lock.locked() or record.state == "CONFIGURING":
+            return  # its hook is at work, or still to come
+        async with lock:
+            try:
+                await self._lease(node, setup, record, path)
+            except JobEndedError:
+                pass
+            except RefusedError as error:
+                node.failing.add(record.id)
+                cgroup = self._cgroup_at(path)
+                if cgroup in self._paused or (cgroup and steps.has_begun(self._hierarchy, cgroup)):
+                    self._missed.note_failure((node.name, record.id), f"job {record.id}", error)
+                if cgroup in self._paused:
+                    with contextlib.suppress(SchedulerError):
+                        await self._slurm.controller(node.name).requeue(record)
+
+    async def _lease(self, node: _Node, setup: Setup, record: Record, path: str) -> None:
+        cgroup = self._cgroup_at(path)
+        lease = self._ledger.on_cgroup(cgroup.id) if cgroup else None
+        if lease:
+            is_unsure = cgroup in node.doubted and lease.state is State.LEASED
+        else:
+            was_released = cgroup in self._leased
+            is_ending = cgroup is None and self._jobs.has_met(node.name, record.id)
+            is_unsure = not (was_released or is_ending or cgroup in self._settled)
+        if not is_unsure:
+            return
+
+        allocation = await self._slurm.allocation(record, node.name, hardware.last_seen)
+        by_place = await hardware.choose(
+            lambda gpus: setup.gpus_at(allocation.places, gpus), dict.values
+        )
+        gpus, shared = allocation.among(by_place)
+        lease = lease and self._ledger.get(lease.name)
+        if lease and not all(map(lease.holds, gpus)):
+            lease = self._handovers.enlarge(lease, replace(lease, gpus=gpus, shared=shared))
+            numbering.write(lease, by_place, setup, self._keeper.config.visible_devices)
+            cause = "Prolog was told fewer GPUs than the controller gave it"
+            self._missed.report(lease, Miss.SMALL_LEASE, cause)
+        elif gpus and not lease:
+            with self._own_cgroups.making(path):
+                cgroup = self._jobs.cgroup(path, record.uid)
+                steps.anchor(self._hierarchy, cgroup)
+                wanted = Lease(
+                    record.id, self._slurm.name, record.uid, record.user, gpus, (cgroup,)
+                )
+                wanted = replace(wanted, shared=shared, slot=node.name, job_id=record.id)
+                # Only under ConstrainDevices are Slurm's own numbers right inside a fence.
+                if setup.constrains_devices and not node.was_open:
+                    lease = await self._negotiator.acquire(wanted, [], has_begun=True)
+                else:
+                    lease = self._handovers.watch(wanted)
+            numbering.write(lease, by_place, setup, self._keeper.config.visible_devices)
+            if not node.was_open:
+                in_background(self._report_unless_prolog_asks(node, setup, lease))
+        if cgroup:
+            node.doubted.discard(cgroup)
+            self._settled.add(cgroup)
+
+    async def _report_unless_prolog_asks(self, node: _Node, setup: Setup, lease: Lease) -> None:
+        assert lease.job_id
+        [cgroup] = lease.cgroups
+        has_begun = cgroup in self._paused or steps.has_begun(self._hierarchy, cgroup)
+        await asyncio.sleep(_PROLOG_SECONDS)
+        if not has_begun or self._jobs.has_met(node.name, lease.job_id):
+            return
+        if setup.has_prolog:
+            cause = "its Prolog did not reach the daemon; run: gpufence doctor"
+            self._missed.report(lease, Miss.SKIPPED_HOOK, cause)
+        else:
+            cause = (
+                "the configuration that slurmd has loaded lacks gpufence's lines; "
+                "run: gpufence integrate slurm --write; scontrol reconfigure"
+            )
+            self._missed.report(lease, Miss.MISSING_CONFIGURATION, cause)
+
+    def _cgroup_at(self, path: str) -> Cgroup | None:
+        with contextlib.suppress(RefusedError):
+            return self._hierarchy.look_up(path)
+        return None
+
+
+def _hints_of(task: ProcessId) -> set[int]:
+    """The positions of the GPUs that Slurm has told a task."""
+    names = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+    texts = (processes.environment_variable(task, name) or "" for name in names)
+    return {int(at) for text in texts if _HINT.fullmatch(text) for at in text.split(",")}
