@@ -28,7 +28,9 @@ def test_accelerators_and_partitions_are_fenced_and_the_apu_is_not(node):
     assert open_files(node, RENDER, cgroup=b) == {APU, "renderD133"}
     node.grant("c", "3")
     assert "job b" in one_line(node.gpufence("run", "--gpus", "0000:43:00.0/1", "true"), 125)
-    assert "ambiguous" in one_line(node.gpufence("run", "--gpus", "43:00.0", "true"), 125)
+    assert "job c (root) still owns it" in one_line(
+        node.gpufence("run", "--gpus", "43:00.0", "true"), 125
+    )
     assert {gpu["vendor"] for gpu in node.status()["gpus"]} == {"amd"}
 
     holder = node.hold("/dev/dri/renderD133", cgroup=b)

@@ -42,6 +42,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Starter:
+    """What is known of one starter and its job."""
+
     slot: str
     may_lack_wrapper: bool = False
     began_unfenced: bool = False  # it is older than enforcement on this node
@@ -107,11 +109,8 @@ class HtcondorWatch:
         self._note_leases()
         self._give_orders()
         for starter, known in self._starters.items():
-            if (
-                known.children
-                and not known.is_settled
-                and not (known.look and not known.look.done())
-            ):
+            is_idle = known.look is None or known.look.done()
+            if known.children and is_idle and not known.is_settled:
                 known.look = in_background(self._look_at_children(starter, known))
 
     def _meet(self, process: ProcessId) -> None:
@@ -157,11 +156,12 @@ class HtcondorWatch:
 
     async def _read_wirings(self) -> None:
         for startd, last in list(self._wirings.items()):
+            unread = Wiring.unread(last)
             try:
                 self._wirings[startd] = wiring = await Wiring.read(startd)
             except (GpufenceError, OSError) as error:
                 log.warning("cannot read HTCondor's configuration: %s", describe(error))
-                self._wirings[startd] = Wiring(None, last.job_parents if last else frozenset(), {})
+                self._wirings[startd] = unread
                 continue
             for starter, slot in starters.of_startd(startd.process).items():
                 began = time.time() - processes.seconds_since(starter.started)
@@ -173,11 +173,8 @@ class HtcondorWatch:
         """The cgroup is frozen meanwhile, as a rule before the job's first instruction."""
         self._read_changed_wirings()
         self._list_starters()
-        own = [
-            s
-            for s, known in self._starters.items()
-            if starters.is_named_for(cgroup.path, known.slot)
-        ]
+        slots = {starter: known.slot for starter, known in self._starters.items()}
+        own = [each for each, slot in slots.items() if starters.is_named_for(cgroup.path, slot)]
         if not own:
             return
         starter = max(own, key=lambda each: each.started)
@@ -187,8 +184,9 @@ class HtcondorWatch:
         try:
             lease = await self._lease(job, known, starters.job_uid(starter))
         except (BlockedError, UnusableGpuError):
-            # It must not run without its GPUs. The wrapper would have it requeued too.
-            starters.send_job_back(starter)
+            # It must not begin without its GPUs. The wrapper would have it requeued too.
+            if not known.children:
+                starters.send_job_back(starter)
             return
         if lease:
             self._jobs.awaited_wrappers[starter] = cgroup

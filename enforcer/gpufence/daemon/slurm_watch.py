@@ -44,6 +44,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Node:
+    """What is known of one slurmd's node."""
+
     name: str
     was_open: bool  # its jobs are older than enforcement, until they have all been found
     setup: Setup | None = None
@@ -52,7 +54,6 @@ class _Node:
     retries_at: float = 0
     doubted: set[Cgroup] = field(default_factory=set)  # leased, but a task names other GPUs
     failing: set[str] = field(default_factory=set)  # the ids of jobs that could not be leased
-    one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class SlurmWatch:
@@ -120,6 +121,8 @@ class SlurmWatch:
             self._has_new_slurmd = False
             self._nodes = {n: self._nodes.get(n) or _Node(n, self._was_open) for n in names}
             self._was_open = False
+            for node in self._nodes.values():
+                node.retries_at = 0
         has_gpus = self._nodes and (hardware.last_seen or await hardware.gpus())
         for node in list(self._nodes.values()) if has_gpus else ():
             if time.monotonic() >= node.retries_at and self._slurm.is_running(node.name):
@@ -194,7 +197,12 @@ class SlurmWatch:
         if (node := self._node_of(cgroup.path)) and not self._own_cgroups.has(cgroup.path):
             self._paused.add(cgroup)
             try:
-                await self._compare(node)
+                setup, jobs = await self._jobs_on(node)
+                if record := jobs.get(cgroup.path):
+                    await self._try_to_lease(node, setup, record, cgroup.path)
+            except (GpufenceError, OSError):
+                node.is_compared = False
+                raise
             finally:
                 self._paused.discard(cgroup)
 
@@ -217,40 +225,46 @@ class SlurmWatch:
 
     async def _compare(self, node: _Node) -> None:
         """Goes through the controller's jobs on a node, and leases what is missing."""
-        async with node.one_at_a_time:
-            node.is_compared = False
-            setup = await self._slurm.setup(node.name)
-            controller = self._slurm.controller(node.name)
-            records = await controller.jobs_on(node.name)
-            sluids = (
-                await controller.sluids_on(node.name) if records and setup.names_by_sluid else {}
-            )
-            failed, node.failing = node.failing, set()
-            for record in records:
-                if record.id in sluids or not setup.names_by_sluid:
-                    path = setup.job_cgroup(record.id, sluids.get(record.id, ""))
-                    await self._try_to_lease(node, setup, record, path)
-            for job_id in failed - node.failing:
-                self._missed.forget_failure((node.name, job_id))
-            node.is_compared, node.was_open = True, False
+        setup, jobs = await self._jobs_on(node)
+        for job_id in node.failing - {record.id for record in jobs.values()}:
+            self._note_success(node, job_id)
+        # A job whose lock is taken is in its hook, or paused, and that sees to its lease.
+        free = {p: r for p, r in jobs.items() if not self._jobs.lock(node.name, r.id).locked()}
+        await asyncio.gather(*(self._try_to_lease(node, setup, r, p) for p, r in free.items()))
+        node.is_compared, node.was_open = True, False
+
+    async def _jobs_on(self, node: _Node) -> tuple[Setup, dict[str, Record]]:
+        """Each by the path of its cgroup, which need not exist."""
+        setup = await self._slurm.setup(node.name)
+        controller = self._slurm.controller(node.name)
+        records = [r for r in await controller.jobs_on(node.name) if r.state != "CONFIGURING"]
+        if not (records and setup.names_by_sluid):
+            return setup, {setup.job_cgroup(each.id, ""): each for each in records}
+        sluids = await controller.sluids_on(node.name)
+        return setup, {setup.job_cgroup(r.id, sluids[r.id]): r for r in records if r.id in sluids}
 
     async def _try_to_lease(self, node: _Node, setup: Setup, record: Record, path: str) -> None:
-        lock = self._jobs.lock(node.name, record.id)
-        if lock.locked() or record.state == "CONFIGURING":
-            return  # its hook is at work, or still to come
-        async with lock:
+        async with self._jobs.lock(node.name, record.id):
             try:
-                await self._lease(node, setup, record, path)
-            except JobEndedError:
-                pass
-            except RefusedError as error:
+                with contextlib.suppress(JobEndedError):
+                    await self._lease(node, setup, record, path)
+                self._note_success(node, record.id)
+            except (GpufenceError, OSError) as error:
                 node.failing.add(record.id)
                 cgroup = self._cgroup_at(path)
-                if cgroup in self._paused or (cgroup and steps.has_begun(self._hierarchy, cgroup)):
+                # Unless it is a refusal, the job may well have no GPU at all.
+                if cgroup and isinstance(error, RefusedError) and self._has_begun(cgroup):
                     self._missed.note_failure((node.name, record.id), f"job {record.id}", error)
-                if cgroup in self._paused:
-                    with contextlib.suppress(SchedulerError):
-                        await self._slurm.controller(node.name).requeue(record)
+                    if cgroup in self._paused:
+                        with contextlib.suppress(SchedulerError):
+                            await self._slurm.controller(node.name).requeue(record)
+
+    def _note_success(self, node: _Node, job_id: str) -> None:
+        node.failing.discard(job_id)
+        self._missed.forget_failure((node.name, job_id))
+
+    def _has_begun(self, cgroup: Cgroup) -> bool:
+        return cgroup in self._paused or steps.has_begun(self._hierarchy, cgroup)
 
     async def _lease(self, node: _Node, setup: Setup, record: Record, path: str) -> None:
         cgroup = self._cgroup_at(path)
@@ -298,7 +312,7 @@ class SlurmWatch:
     async def _report_unless_prolog_asks(self, node: _Node, setup: Setup, lease: Lease) -> None:
         assert lease.job_id
         [cgroup] = lease.cgroups
-        has_begun = cgroup in self._paused or steps.has_begun(self._hierarchy, cgroup)
+        has_begun = self._has_begun(cgroup)
         await asyncio.sleep(_PROLOG_SECONDS)
         if not has_begun or self._jobs.has_met(node.name, lease.job_id):
             return
