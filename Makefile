@@ -16,9 +16,9 @@ POOLS := build/htcondor-23/.ready build/htcondor-25/.ready build/apptainer/.read
 	$(SLURM_VERSIONS:%=build/slurm-%/.ready)
 OLD_KERNELS := build/linux-5.10/.ready build/linux-6.1/.ready
 FOR_ALL_TESTS := build/systemd/.ready $(POOLS) $(OLD_KERNELS) dist/.deb dist/.rpm \
-	$(PYTHONS:%=build/python-%/.ready)
+	build/released/.ready $(PYTHONS:%=build/python-%/.ready)
 
-.PHONY: demo test test-all test-kernels test-hardware storm fuzz bench scenarios
+.PHONY: demo test test-all test-kernels test-hardware test-samples storm fuzz bench scenarios
 .PHONY: lint wheel deb rpm clean root tools
 
 demo: root $(VENV)/.installed
@@ -49,6 +49,10 @@ test-kernels: root $(VENV)/.dev $(OLD_KERNELS)
 
 test-hardware: root $(VENV)/.dev
 	$(BIN)/pytest -rsP tests/hardware -k test_on_real_gpus
+
+# SAMPLES is a folder of real drivers' files, laid out as that module says.
+test-samples: $(VENV)/.dev
+	SAMPLES='$(SAMPLES)' $(BIN)/pytest tests/samples/check_nvidia.py
 
 storm: root $(VENV)/.dev
 	@packaging/apt-ensure util-linux
@@ -92,6 +96,17 @@ dist/.deb dist/.rpm: dist/.%: dist/.wheel $(shell find packaging docs -type f) $
 	@packaging/apt-ensure $(NEEDS)
 	@rm -f dist/*.$*
 	$(BIN)/python packaging/build.py $* dist/*.whl dist
+	@touch $@
+
+# The first release, for the test of an upgrade.
+RELEASED := 90dc155
+build/released/.ready: | tools
+	@rm -rf $(@D) && mkdir -p $(@D)/source
+	git archive --output $(@D)/source.tar $(RELEASED)
+	tar -x -f $(@D)/source.tar -C $(@D)/source
+	$(PYTHON) -m venv $(@D)/venv
+	$(@D)/venv/bin/pip install --quiet $(@D)/source
+	@rm -r $(@D)/source $(@D)/source.tar
 	@touch $@
 
 clean:

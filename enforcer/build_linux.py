@@ -22,13 +22,16 @@ ffi.cdef("""
     int open_cgroup(int, uint64_t);
     int open_process(int);
     int signal_process(int, int);
+    int64_t uid_of_name(const char *, char *, size_t);
 """)
 ffi.set_source(
     "gpufence.node._linux",
     """
     #include <dirent.h>
+    #include <errno.h>
     #include <fcntl.h>
     #include <linux/kcmp.h>
+    #include <pwd.h>
     #include <sched.h>
     #include <stdlib.h>
     #include <string.h>
@@ -103,6 +106,15 @@ ffi.set_source(
     static int signal_process(int pidfd, int number)
     {
         return (int)syscall(__NR_pidfd_send_signal, pidfd, number, NULL, 0U);
+    }
+
+    /* A uid, or -1 with errno set. Unlike Python's pwd, that tells a failure from no such user. */
+    static int64_t uid_of_name(const char *name, char *room, size_t size)
+    {
+        struct passwd entry, *found = NULL;
+
+        errno = getpwnam_r(name, &entry, room, size, &found);
+        return found ? (int64_t)found->pw_uid : -1;
     }
 
     /* A cgroup's id is its file handle. */

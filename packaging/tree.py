@@ -13,14 +13,10 @@ from pathlib import Path
 
 from click_man.core import write_man_pages
 
+from gpufence import schedulers
 from gpufence.cli import gpufence
 from gpufence.cli.setup import completion_script
 from gpufence.install import package
-from gpufence.schedulers.htcondor import integrate as htcondor
-from gpufence.schedulers.slurm import integrate as slurm
-from gpufence_hooks import HTCONDOR_WRAPPER
-from gpufence_hooks.slurm import HOOKS
-from gpufence_hooks.slurm.conf import Conf
 
 SOURCES = Path(__file__).parent
 HOME = package.LIBRARIES
@@ -53,7 +49,6 @@ def lay_out(wheel: Path, tree: Path) -> None:
     drop_in = tree / "usr/lib/systemd/system/gpufence.service.d/hooks.conf"
     put(drop_in, (SOURCES / "common/hooks.conf").read_text())
     put(tree / "etc/gpufence/gpufence.toml", (SOURCES / "common/gpufence.toml").read_text())
-    put(tree / "etc/logrotate.d/gpufence", (SOURCES / "common/logrotate").read_text())
     _documents(tree / "usr/share", own.version)
 
 
@@ -96,8 +91,9 @@ def _programs(tree: Path, home: Path, own: metadata.Distribution) -> None:
         facts = {"PYTHONS": repr(PYTHONS), "MODULE": entry.module, "FUNCTION": entry.attr}
         folder = tree / "usr/bin" if entry.name == "gpufence" else hooks
         put(folder / entry.name, fill_in(SOURCES / "common/launcher.in", facts), 0o755)
-    for name in (HTCONDOR_WRAPPER, HOOKS["TaskProlog"]):
-        shutil.copy(home / "bin" / name, hooks)
+    for name in (name for admin in schedulers.all_admins() for name in admin.hook_files):
+        if not (hooks / name).exists():  # it is not Python, and so needs no launcher
+            shutil.copy(home / "bin" / name, hooks)
     shutil.rmtree(home / "bin")
     # `integrate` finds the hooks through this.
     [record] = home.glob("gpufence-*.dist-info/RECORD")
@@ -121,10 +117,7 @@ def _documents(share: Path, version: str) -> None:
         page.unlink()
 
     advice = "# For a site with no hooks of its own. `gpufence integrate {}` keeps yours.\n"
-    lines = htcondor.configuration(package.LINKS / HTCONDOR_WRAPPER, {})
-    put(share / "gpufence/htcondor.conf", advice.format("htcondor") + lines)
-    lines = slurm.configuration(
-        {k: package.LINKS / name for k, name in HOOKS.items()}, Conf(), (0, 0)
-    )
-    put(share / "gpufence/slurm.conf", advice.format("slurm") + lines)
+    for admin in schedulers.all_admins():
+        lines = advice.format(admin.name) + admin.example_lines(package.LINKS)
+        put(share / f"gpufence/{admin.name}.conf", lines)
     shutil.copy(SOURCES / "prometheus/gpufence-alerts.yml", share / "gpufence")

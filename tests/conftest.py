@@ -36,3 +36,11 @@ def node(bare):
     """The same node, with its daemon started."""
     bare.start_daemon()
     return bare
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_make_collect_report(collector):
+    """A module that defines no test would pass unseen."""
+    report = (yield).get_result()
+    if isinstance(collector, pytest.Module) and report.passed and not report.result:
+        report.outcome, report.longrepr = "failed", f"{collector.nodeid} defines no test"

@@ -7,6 +7,8 @@ from enum import Enum, IntEnum
 
 
 class Register(Enum):
+    """One of eBPF's registers."""
+
     R0, R1, R2, R3, R4, R5, R6, R7, R8, R9, FP = range(11)
 
     def __str__(self) -> str:
@@ -14,11 +16,15 @@ class Register(Enum):
 
 
 class Size(IntEnum):
+    """The width of a load or a store, as its opcode has it."""
+
     U32 = 0x00
     U64 = 0x18
 
 
 class Helper(IntEnum):
+    """A kernel function that a program can call, by its number."""
+
     MAP_LOOKUP_ELEM = 1
     MAP_UPDATE_ELEM = 2
     GET_CURRENT_UID_GID = 15
@@ -43,6 +49,8 @@ Operand = Register | int
 
 @dataclass(frozen=True)
 class Instruction:
+    """One eBPF instruction, with its text for the listing."""
+
     text: str
     opcode: int
     dst: int = 0
@@ -59,11 +67,15 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Label:
+    """A place that a jump can go to."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class Comment:
+    """A line for the listing. It makes no code."""
+
     text: str
 
 

@@ -97,7 +97,7 @@ class Btf:
         return _Type(info >> 24 & 0x1F, info & 0xFFFF, bool(info >> 31), 4 * (start + _TYPE_WORDS))
 
     def _read_on(self, wanted: str, name: bytes | None = None, type_id: int | None = None) -> None:
-        """One plain loop: the daemon's start waits for it."""
+        """Reads types until it has the wanted one. It is one plain loop, for speed."""
         words, starts, end = self._words, self._starts, len(self._words)
         at = starts[-1]
         while name not in self._structs and len(starts) - 1 != type_id:

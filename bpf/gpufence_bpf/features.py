@@ -57,6 +57,8 @@ class CgroupOffsets:
 
 @dataclass(frozen=True)
 class Features:
+    """How the guard finds a caller's cgroups and uids on this kernel."""
+
     walk: CgroupOffsets | None  # None: the ancestor helper is there
     credentials: CredentialOffsets | None  # None: only the real uid can be checked
     unreadable_because: str | None = None

@@ -22,6 +22,8 @@ _TRIAL_CGROUP = "gpufence-trial"
 
 
 class AttachedElsewhereError(BpfError):
+    """The pinned guard is attached to another cgroup than our root."""
+
     def __init__(self, message: str, cgroup_id: int) -> None:
         super().__init__(message)
         self.cgroup_id = cgroup_id
@@ -55,7 +57,7 @@ class Guard:
 
     @property
     def program_id(self) -> int | None:
-        """Of the program that the link runs now, which whoever can open the pin can swap."""
+        """The id of the program that the link runs. Whoever can open the pin can swap it."""
         return None if self._link is None else syscalls.link_info(self._link).program_id
 
     @property

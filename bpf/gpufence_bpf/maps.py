@@ -22,6 +22,8 @@ Key = tuple[int, ...]
 
 
 class MapSpec(NamedTuple):
+    """A map's name, key layout and size."""
+
     name: str
     key: struct.Struct
     max_entries: int
@@ -55,7 +57,7 @@ class Map:
         return set(self.walk())
 
     def walk(self) -> Iterator[Key]:
-        """While the kernel changes the map, a key can come twice or not at all."""
+        """Yields the keys. While the kernel changes the map, a key can come twice or not at all."""
         raw = None
         # Bounded, because an eviction sends the kernel's iterator back to the start.
         for _ in range(self.spec.max_entries):

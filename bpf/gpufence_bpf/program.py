@@ -49,6 +49,8 @@ SCRATCH = -32
 
 
 class DeviceRange(NamedTuple):
+    """A run of minors under one major, which the guard fences."""
+
     major: int
     first_minor: int
     last_minor: int

@@ -19,23 +19,31 @@ _MAX_MAPS_OF_A_PROGRAM = 64
 
 
 class MapShape(NamedTuple):
+    """What must match for a pinned map to be reused."""
+
     type: int
     key_size: int
     value_size: int
 
 
 class ProgramInfo(NamedTuple):
+    """What the kernel says of a loaded program."""
+
     id: int
     name: str
     map_ids: frozenset[int]
 
 
 class Attached(NamedTuple):
+    """The device programs on one cgroup."""
+
     program_ids: list[int]
     allows_others: bool  # a link may join them, and they stay in effect
 
 
 class LinkInfo(NamedTuple):
+    """Which program a link attaches to which cgroup."""
+
     program_id: int
     cgroup_id: int  # 0 once detached
 
@@ -124,7 +132,7 @@ def program_open(program_id: int) -> int | None:
 
 
 def program_info(fd: int) -> ProgramInfo:
-    """It asks for no instructions, which JIT hardening can forbid."""
+    """Describes a program. It asks for no instructions, which JIT hardening can forbid."""
     maps = ffi.new("uint32_t[]", _MAX_MAPS_OF_A_PROGRAM)
     room = {"nr_map_ids": len(maps), "map_ids": int(ffi.cast("uintptr_t", maps))}
     info = ffi.new("struct bpf_prog_info *", room)

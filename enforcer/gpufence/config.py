@@ -1,6 +1,5 @@
 """Reads gpufence.toml."""
 
-import codecs
 import difflib
 import json
 import os
@@ -22,6 +21,7 @@ else:
     import tomli as tomllib
 
 MAX_SECONDS = 86400
+MAX_EXEMPTIONS = 1024  # of each kind: the size of the guard's maps
 
 _MOST_LOG_MEGABYTES = 4096
 _MOST_BYTES = 1024 * 1024
@@ -34,6 +34,8 @@ _USER_NAME = re.compile(r"(?!\d+$)[^\s,;:]+")
 
 @dataclass(frozen=True)
 class Config:
+    """The settings. docs/configuration.md explains each."""
+
     mode: str = "enforce"
     exempt_users: tuple[str, ...] = ("root", "condor", "nvidia-persistenced", "nvidia-dcgm")
     exempt_cgroups: tuple[str, ...] = ()
@@ -96,9 +98,9 @@ _KEYS: dict[str, tuple[Callable[[object], bool], str]] = {
 
 
 def load(path: Path) -> Config:
-    """The defaults, if there is no such file."""
+    """Returns the defaults if there is no such file."""
     try:
-        return _from_table(_parse(_decode(_read(path))))
+        return _from_table(_parse(_read(path).decode("utf-8-sig")))
     except OSError as error:
         if isinstance(error, FileNotFoundError) and not path.is_symlink():
             return Config()
@@ -115,16 +117,16 @@ def load(path: Path) -> Config:
 
 
 def asks_for_audit(path: Path) -> bool:
-    """Whatever else is wrong with the file."""
+    """Whether the file has mode = "audit", whatever else is wrong with it."""
     try:
-        text = _decode(_read(path), errors="replace")
+        text = _read(path).decode("utf-8-sig", errors="replace")
     except ConfigError:
         return False
     return bool(re.search(r"""^[ \t\ufeff]*mode\s*=\s*["']audit["']""", text, re.M))
 
 
 def as_table(config: Config) -> dict[str, Any]:
-    """In the file's own shape."""
+    """Returns the settings, nested as they are in the file."""
     table: dict[str, Any] = {}
     for key in _KEYS:
         section, _, name = key.rpartition(".")
@@ -133,7 +135,7 @@ def as_table(config: Config) -> dict[str, Any]:
 
 
 def as_line(key: str, value: object) -> str:
-    """As it would stand in the file."""
+    """Returns one setting as a line of the file."""
     return f"{key} = {json.dumps(value, ensure_ascii=False)}"
 
 
@@ -154,16 +156,7 @@ def _read(path: Path) -> bytes:
     return data
 
 
-def _decode(data: bytes, errors: str = "strict") -> str:
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def _parse(text: str) -> dict[str, Any]:
-    if "\0" in text:
-        line = text.partition("\0")[0].count("\n") + 1
-        raise ConfigError(f"line {line} has a NUL byte, as UTF-16 has; save the file as UTF-8")
     if _ENDLESS_KEY.search(text):
         raise ConfigError("a key is nested too deeply")
     try:
@@ -173,21 +166,25 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _explain(text: str, complaint: str) -> str:
-    """tomllib's words, with the line, and with the cause where that is hard to see."""
+    """Adds the line to tomllib's complaint, and the cause where that is hard to see."""
     number = re.search(r"at line (\d+), column \d+\)$", complaint)
     line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip("\n").split("\n")[-1]
     # Word processors and web pages bring curly quotes, and spaces that are none.
     odd = (c for c in line.partition("#")[0] if unicodedata.category(c) in _PASTED and c != " ")
     if char := next(odd, None):
         cause = f"; retype its U+{ord(char):04X} ({unicodedata.name(char, 'unnamed').lower()})"
+    elif "\0" in line:
+        cause = "; it has a NUL byte, as UTF-16 has; save the file as UTF-8"
+    elif "\r" in line.rstrip("\r"):
+        cause = "; its lines end in a bare CR; save the file with LF or CRLF"
     else:
         cause = "; the key is given twice" if complaint.startswith("Cannot overwrite") else ""
-    line = line.strip(" \t")[:100]
+    line = line.strip(" \t\r")[:100]
     return f"{complaint[:_MOST_QUOTED]}{cause}{': ' * bool(line)}{line}"
 
 
 def _quote(value: object) -> str:
-    """Both ends of a long one."""
+    """Quotes a value for a message. A long value loses its middle."""
     text = repr(value)
     if len(text) <= 2 * _MOST_QUOTED:
         return text
@@ -208,6 +205,8 @@ def _from_table(table: Mapping[str, Any]) -> Config:
         is_valid, expected = _KEYS[key]
         if not is_valid(value):
             raise ConfigError(f"{key} must be {expected}, not {_quote(value)}")
+        if key.startswith("exempt_") and len(set(value)) > MAX_EXEMPTIONS:
+            raise ConfigError(f"{key} has {len(set(value))} entries; the limit is {MAX_EXEMPTIONS}")
         fields[_last_part(key)] = tuple(value) if isinstance(value, list) else value
     return Config(**fields)
 

@@ -2,15 +2,19 @@
 
 import contextlib
 import os
+import select
+from typing import NoReturn
 
 from . import paths, store, trail
-from .errors import GpufenceError, NodeError, describe, warn
+from .errors import GpufenceError, NodeError
 from .fence import remove_guard
 from .model import Lease
+from .node import linux
 from .node.cgroups import Hierarchy
 from .node.freezer import thaw_after_crash
-from .schedulers.htcondor import offline
 from .trail import writer
+
+_RECORD_SECONDS = 2
 
 
 def disarm() -> tuple[bool, list[Lease]]:
@@ -22,9 +26,7 @@ def disarm() -> tuple[bool, list[Lease]]:
     was_armed = remove_guard()
     with contextlib.suppress(NodeError, OSError):
         thaw_after_crash(Hierarchy.find())
-    with contextlib.suppress(OSError):
-        record = trail.new("disarm", "disarmed: nothing is fenced until the daemon next starts", {})
-        writer.append(paths.AUDIT_LOG, trail.encode(record))
+    _record()
     try:
         ledger = store.load_ledger()
     except GpufenceError as error:
@@ -33,8 +35,16 @@ def disarm() -> tuple[bool, list[Lease]]:
     return was_armed, [lease for lease in live if lease.enforced and lease.gpus]
 
 
-def put_gpus_back_online() -> None:
-    try:
-        offline.clear_all()
-    except (GpufenceError, OSError) as error:
-        warn(f"GPUs stay offline in HTCondor until condor_reconfig -startd: {describe(error)}")
+def _record() -> None:
+    """Writes from a child that we can leave behind: disarm must return if the log disk hangs."""
+
+    def append() -> NoReturn:
+        os.closerange(0, 3)  # or whoever reads our output would wait for it
+        record = trail.new("disarm", "disarmed: nothing is fenced until the daemon next starts", {})
+        try:
+            writer.append(paths.AUDIT_LOG, trail.encode(record))
+        finally:
+            os._exit(0)
+
+    with contextlib.suppress(OSError), open(linux.pidfd_open(os.fork() or append()), "rb") as child:
+        select.select([child], [], [], _RECORD_SECONDS)

@@ -6,6 +6,8 @@ from gpufence_hooks.text import printable as printable
 
 
 class GpufenceError(Exception):
+    """Any failure that gpufence reports in one line."""
+
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))
 

@@ -46,7 +46,7 @@ def have_changed(times: Mapping[str, int]) -> bool:
 def replace(
     path: Path, text: str, mode: int, durable: bool = False, owner: tuple[int, int] | None = None
 ) -> None:
-    """In one step. Only a durable file is sure to outlive a power cut: /run is memory."""
+    """Replaces a file in one step. Only a durable one is sure to outlive a power cut."""
     draft = f"{path.parent}/.{path.name}.{os.getpid()}"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
@@ -66,7 +66,7 @@ def replace(
 
 
 def remove_drafts(directory: Path) -> None:
-    """Those of writers that were killed. A full disk would otherwise get fuller at each crash."""
+    """Removes the half-written files of killed writers, which would fill a disk in time."""
     for name in names_in(directory):
         pid = name.rpartition(".")[2]
         if name.startswith(".") and pid.isdecimal() and not os.path.exists(f"/proc/{pid}"):

@@ -22,6 +22,8 @@ def pci_address(text: str) -> tuple[int, ...] | None:
 
 
 class DeviceFile(NamedTuple):
+    """A device node's path and numbers."""
+
     path: str
     major: int
     minor: int
@@ -36,12 +38,16 @@ class DeviceFile(NamedTuple):
 
 
 class Mig(NamedTuple):
+    """Names a MIG instance: its GPU, its GPU instance and its compute instance."""
+
     parent_uuid: str | None
     gi: int
     ci: int
 
 
 class Amd(NamedTuple):
+    """How ROCm sees an AMD GPU or partition."""
+
     partition: int
     ordinal: int  # ROCm's, outside any fence
     unfenced_before: int  # the adapters that ROCm counts ahead of it inside every fence
@@ -103,7 +109,7 @@ class Gpu:
 
     @functools.cached_property
     def key(self) -> str:
-        """Its place on the node, which needs no UUID."""
+        """Names the GPU by its place on the node, which needs no UUID."""
         if self.mig:
             return f"{self.address}/{self.mig.gi}/{self.mig.ci}"
         return f"{self.address}/{self.amd.partition}" if self.amd and self.amd[0] else self.address
@@ -133,7 +139,7 @@ class Gpu:
 
     @functools.cached_property
     def marks(self) -> frozenset[Device]:
-        """Whoever has one of these open holds it. Instances all open their parent."""
+        """The devices that make whoever opens one a holder. For an instance, not its parent's."""
         if self.mig:
             return frozenset(each.device for each in self.capabilities or ())
         others = self.capabilities or ()
@@ -153,7 +159,7 @@ class Gpu:
         return self._is_on_card_of(other) or not self.devices.isdisjoint(other.devices)
 
     def followed(self, present: Sequence["Gpu"]) -> "Gpu":
-        """As it is now: its numbers can change, and pass to another GPU."""
+        """Returns this GPU as it is now. Its numbers can change, and pass to another GPU."""
         found = next(filter(self.is_same, present), None)
         if found and found.minor is not None:
             return replace(found, uuid=found.uuid or self.uuid)
@@ -171,7 +177,7 @@ class Gpu:
         return replace(self, minor=None, drm=(), capabilities=(), problem=_LOST)
 
     def _is_on_card_of(self, other: "Gpu") -> bool:
-        """Some drivers give no UUID, and a card can be swapped for another."""
+        """Compares cards by UUID where both have one, and otherwise by PCI address."""
         own, its = (gpu.mig.parent_uuid if gpu.mig else gpu.uuid for gpu in (self, other))
         if own and its:
             return own == its

@@ -34,7 +34,7 @@ def in_pci_order(chosen: Iterable[Gpu], gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
 
 
 def resolve(entry: str, gpus: Sequence[Gpu]) -> Gpu:
-    """One that can be leased."""
+    """Finds the GPU that an entry names, and raises unless it can be leased."""
     gpu = find(entry, gpus)
     if gpu.problem:
         kind = NeedsNvmlError if gpu.minor is None and not gpu.amd else UnusableGpuError
@@ -111,7 +111,7 @@ def at_address(text: str, gpus: Sequence[Gpu]) -> list[Gpu]:
 
 
 def visible_devices(gpus: Sequence[Gpu], style: str) -> str:
-    """Inside a fence, where CUDA and ROCm number what they can open from 0. For one maker."""
+    """Lists one maker's GPUs for a fenced job, whose runtime counts them from 0."""
     # CUDA reaches a MIG instance only by name, and ROCm counts unfenced adapters too.
     by_name = style == "uuid" or any(gpu.amd and gpu.amd.unfenced_before for gpu in gpus)
     if any(gpu.mig for gpu in gpus) or (by_name and all(gpu.uuid for gpu in gpus)):
@@ -121,7 +121,7 @@ def visible_devices(gpus: Sequence[Gpu], style: str) -> str:
 
 
 def unfenced_devices(gpus: Sequence[Gpu]) -> str:
-    """Where every GPU can be opened. For one maker."""
+    """Lists one maker's GPUs for a job that can open every GPU."""
     if all(gpu.uuid for gpu in gpus) or any(gpu.mig or gpu.index is None for gpu in gpus):
         return ",".join(gpu.id for gpu in gpus)
     return ",".join(str(gpu.amd.ordinal if gpu.amd else gpu.index) for gpu in gpus)

@@ -51,6 +51,8 @@ def collect() -> list[Metric]:
 
 def as_text(metrics: list[Metric]) -> str:
     class Collected(Collector):
+        """Hands prometheus_client the metrics that we already have."""
+
         def collect(self) -> list[Metric]:
             return metrics
 

@@ -13,7 +13,7 @@ def is_within(cgroup_path: str, top: str) -> bool:
 
 
 class Cgroup(NamedTuple):
-    """The id is its identity. Paths are reused."""
+    """One cgroup. Only its id identifies it, because a path can pass to a new cgroup."""
 
     id: int
     path: str  # as in /proc/PID/cgroup
@@ -23,7 +23,7 @@ class Cgroup(NamedTuple):
 
 
 class ProcessId(NamedTuple):
-    """Pids are reused; a pid with its start time is not."""
+    """One process. A pid can be reused, but a pid with its start time cannot."""
 
     pid: int
     started: int  # clock ticks since boot
@@ -33,7 +33,7 @@ Identity = ProcessId | tuple[Cgroup, ...]
 
 
 class State(str, Enum):
-    """Of a GPU. A lease is leased or clearing."""
+    """The state of a GPU. A lease has only two of these: leased and clearing."""
 
     FREE = "free"
     LEASED = "leased"
@@ -52,6 +52,8 @@ class Miss(str, Enum):
 
 @dataclass(frozen=True)
 class Lease:
+    """Gives the processes in some cgroups the right to open some GPUs."""
+
     name: str
     origin: str  # run, grant, recovered, or a scheduler's name
     uid: int
@@ -61,18 +63,23 @@ class Lease:
     shared: tuple[str, ...] = ()  # keys of the GPUs that it shares on purpose
     enforced: bool = True  # fixed at its start: CUDA numbers GPUs differently inside a fence
     owner: ProcessId | None = None  # the lease ends when this process does
-    slot: str | None = None  # HTCondor's slot, or Slurm's node
+    slot: str | None = None  # where its scheduler runs it: a slot's name, or a node's
     job_id: str | None = None  # for a scheduler that knows its jobs by id, and not by owner
     provisional: bool = False  # adopted, and its GPUs are a guess until its scheduler answers
     leftovers: tuple[ProcessId, ...] = ()  # earlier jobs' processes, dying in its cgroup
     state: State = State.LEASED
-    killed: tuple[ProcessId, ...] | None = None  # who had not yet died after its one kill
+    killed: tuple[ProcessId, ...] | None = None  # the processes that outlived its one kill
     began: float = 0  # Unix time; for an adopted job, when it was found
 
     @property
     def identity(self) -> Identity:
-        """Names are reused, and a job with an owner can change its cgroup."""
+        """Tells its job from all others. The name cannot, because names are reused."""
         return self.owner or self.cgroups
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether it is for a scheduler's job."""
+        return self.origin not in ("run", "grant", "recovered")
 
     def covers(self, cgroup_path: str) -> bool:
         return any(cgroup.contains(cgroup_path) for cgroup in self.cgroups)

@@ -14,13 +14,13 @@ LEASED_CGROUPS = RUN / "leased-cgroups"  # their ids, for a job that lands in a 
 FAILURE = RUN / "failure"  # why the daemon last failed to start
 PROGRAM = RUN / "program.json"  # which program the daemon gave the guard, and what that fences
 DENIALS = RUN / "denials.json"  # the kernel's counts, as far as the audit trail has them
+DRIVER_FILES = RUN / "driver-files.json"  # what the driver last said of each GPU
 UNFENCED = RUN / "unfenced"  # hooks have passed jobs through, and nobody has adopted them yet
-RUN_CGROUPS = RUN / "run-cgroups"  # made for `gpufence run` or in a Prolog, and so ours to remove
-HTCONDOR_OFFLINE = RUN / "htcondor-offline"  # included by the startd's configuration
-SLURM_SETUPS = RUN / "slurm-setups.json"  # what each slurmd loaded, which its files may not say
+RUN_CGROUPS = RUN / "run-cgroups"  # the cgroups that the daemon made, and so must remove
 
 STATE = Path("/var/lib/gpufence")
 QUARANTINES = STATE / "quarantines.json"  # admins' own, which outlive a reboot
+EXEMPT_USERS = STATE / "exempt-users.json"  # the user directory's last answers
 
 LOGS = Path("/var/log/gpufence")
 AUDIT_LOG = LOGS / "audit.jsonl"

@@ -5,8 +5,9 @@ While a reply takes time, spaces go before it, which tell a slow daemon from a h
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import MISSING, asdict, dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
 from .config import MAX_SECONDS
 from .errors import ProtocolError, RefusedError
@@ -21,92 +22,59 @@ HEARTBEAT_SECONDS = 5
 _LEASE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@:+-]{0,127}")
 
 
-@dataclass(frozen=True)
-class Status:
-    pass
+Reply = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class OwnGrants:
-    """What the kernel's maps say of the caller's own leases."""
+class Request:
+    """One kind of request. A subclass names its operation, and its fields are the request's."""
+
+    op: ClassVar[str]
+
+    def encode_reply(self, reply: Reply) -> bytes:
+        return _encode({"ok": True, **reply})
+
+    def encode_refusal(self, reason: str) -> bytes:
+        return encode_refusal(reason)
 
 
 @dataclass(frozen=True)
-class Reload:
-    pass
+class Status(Request):
+    """Asks for the node's state, as far as the caller may see it."""
+
+    op = "status"
 
 
 @dataclass(frozen=True)
-class FlushLog:
-    """Puts the denials that have been counted so far on record."""
+class OwnGrants(Request):
+    """Asks what the kernel's maps say of the caller's own leases."""
+
+    op = "own-grants"
 
 
 @dataclass(frozen=True)
-class FenceHtcondorJob:
-    """It has no fields, because nothing that a job says is believed."""
+class Reload(Request):
+    """Has the daemon read its configuration again."""
+
+    op = "reload"
 
 
 @dataclass(frozen=True)
-class WatchHtcondorAd:
-    """From the startd's cron job. The reply never ends: it is the node's ad at each change."""
+class FlushLog(Request):
+    """Has the daemon write out the denials that it has counted, and the records that wait."""
+
+    op = "flush-log"
 
 
-@dataclass(frozen=True, kw_only=True)
-class SlurmRequest:
-    """From a hook that slurmd runs as root, with what slurmd told it."""
-
-    node: str
-    conf: str = ""
-
-    def __post_init__(self) -> None:
-        _check("SLURMD_NODENAME", self.node, r"\w[\w.+-]{0,63}")
-        _check("SLURM_CONF", self.conf, r"[^\0]*")
-
-
-@dataclass(frozen=True, kw_only=True)
-class SlurmHealth(SlurmRequest):
-    pass
-
-
-@dataclass(frozen=True, kw_only=True)
-class SlurmJobRequest(SlurmRequest):
-    job_id: str
-    sluid: str = ""
-    positions: str = ""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check("SLURM_JOB_ID", self.job_id, r"\d{1,10}")
-        _check("SLURM_JOB_SLUID", self.sluid, r"(s\w{13})?")
-        _check("SLURM_JOB_GPUS", self.positions, r"(\d{1,4}(,\d{1,4})*)?")
-
-
-@dataclass(frozen=True, kw_only=True)
-class SlurmProlog(SlurmJobRequest):
-    uid: int
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_uid(self.uid)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SlurmEpilog(SlurmJobRequest):
-    pass
-
-
-def _check(name: str, value: str, pattern: str) -> None:
-    if not re.fullmatch(pattern, value, re.ASCII):
-        raise ProtocolError(f"{name} cannot be {value!r}")
-
-
-def _check_uid(uid: int) -> None:
+def check_uid(uid: int) -> None:
     if not 0 <= uid < 2**32 - 1:
         raise ProtocolError(f"{uid} is not a uid")
 
 
 @dataclass(frozen=True, kw_only=True)
-class LeaseRequest:
+class LeaseRequest(Request):
+    """What `grant` and `run` have in common."""
+
     name: str
     gpus: str
     share: bool = False
@@ -125,34 +93,45 @@ class LeaseRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class Grant(LeaseRequest):
+    """Asks for a lease on a cgroup that exists."""
+
+    op = "grant"
     cgroup: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run(LeaseRequest):
-    """A lease on a new cgroup, which ends when the caller does."""
+    """Asks for a lease on a new cgroup, which ends when the caller does."""
 
+    op = "run"
     uid: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_uid(self.uid)
+        check_uid(self.uid)
 
 
 @dataclass(frozen=True)
-class Release:
+class Release(Request):
+    """Ends a lease, and waits for its teardown."""
+
+    op = "release"
     name: str
 
 
 @dataclass(frozen=True)
-class Finish:
-    """Ends a lease from Run. Not by name: that may have passed to another lease."""
+class Finish(Request):
+    """Ends a lease from Run. It goes by cgroup, as the name may have passed to another lease."""
 
+    op = "finish"
     cgroup_id: int
 
 
 @dataclass(frozen=True)
-class QuarantineGpu:
+class QuarantineGpu(Request):
+    """Keeps a GPU from new jobs."""
+
+    op = "quarantine"
     gpu: str
     reason: str
 
@@ -162,51 +141,15 @@ class QuarantineGpu:
 
 
 @dataclass(frozen=True)
-class ResumeGpu:
+class ResumeGpu(Request):
+    """Lifts an admin's quarantine."""
+
+    op = "resume"
     gpu: str
 
 
-Request = (
-    Status
-    | OwnGrants
-    | Reload
-    | FlushLog
-    | FenceHtcondorJob
-    | WatchHtcondorAd
-    | SlurmProlog
-    | SlurmEpilog
-    | SlurmHealth
-    | Grant
-    | Run
-    | Release
-    | Finish
-    | QuarantineGpu
-    | ResumeGpu
-)
-Reply = dict[str, Any]
-
-_OPERATIONS: dict[str, type[Request]] = {
-    "status": Status,
-    "own-grants": OwnGrants,
-    "reload": Reload,
-    "flush-log": FlushLog,
-    "fence-htcondor-job": FenceHtcondorJob,
-    "watch-htcondor-ad": WatchHtcondorAd,
-    "slurm-prolog": SlurmProlog,
-    "slurm-epilog": SlurmEpilog,
-    "slurm-health": SlurmHealth,
-    "grant": Grant,
-    "run": Run,
-    "release": Release,
-    "finish": Finish,
-    "quarantine": QuarantineGpu,
-    "resume": ResumeGpu,
-}
-
-
 def encode_request(request: Request) -> bytes:
-    operation = next(name for name, kind in _OPERATIONS.items() if kind is type(request))
-    line = _encode({"op": operation, **asdict(request)})
+    line = _encode({"op": request.op, **asdict(request)})
     if len(line) > MAX_REQUEST_BYTES:
         raise too_long()
     return line
@@ -216,12 +159,13 @@ def too_long() -> ProtocolError:
     return ProtocolError(f"malformed request: longer than {MAX_REQUEST_BYTES} bytes")
 
 
-def decode_request(line: bytes) -> Request:
+def decode_request(line: bytes, kinds: Iterable[type[Request]]) -> Request:
+    """Raises ProtocolError unless the line is a well-formed request of one of these kinds."""
     message = _decode(line, "request")
     operation = message.pop("op", None)
-    if not isinstance(operation, str) or operation not in _OPERATIONS:
+    kind = next((each for each in kinds if each.op == operation), None)
+    if kind is None:
         raise ProtocolError(f"malformed request: unknown op {operation!r}")
-    kind = _OPERATIONS[operation]
     types: dict[str, Any] = {field.name: field.type for field in fields(kind)}
     for name, value in message.items():
         if name not in types:
@@ -234,18 +178,7 @@ def decode_request(line: bytes) -> Request:
     return kind(**message)
 
 
-def encode_reply(request: Request, reply: Reply) -> bytes:
-    if isinstance(request, FenceHtcondorJob):
-        # Plain words spare the static wrapper a JSON parser.
-        if reply["not_fenced_because"]:
-            return b"pass\n"
-        return f"fenced {' '.join(reply['variables'].values())}\n".encode()
-    return _encode({"ok": True, **reply})
-
-
-def encode_refusal(request: Request | None, reason: str) -> bytes:
-    if isinstance(request, FenceHtcondorJob | WatchHtcondorAd):
-        return f"refused {reason}\n".encode()
+def encode_refusal(reason: str) -> bytes:
     return _encode({"ok": False, "error": reason})
 
 

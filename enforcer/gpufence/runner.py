@@ -14,8 +14,6 @@ from .node import children, linux, members
 from .node.cgroups import Hierarchy
 from .store import is_disarmed
 
-_HUNG_DAEMON_SECONDS = 3 * protocol.HEARTBEAT_SECONDS
-
 
 def run(
     command: Sequence[str],
@@ -63,7 +61,7 @@ def run(
 
     status = children.Child(become_the_command).wait()
     try:
-        end = client.ask(protocol.Finish(cgroup.id), _HUNG_DAEMON_SECONDS)
+        end = client.ask(protocol.Finish(cgroup.id))
         if reason := end.get("not_killed_because"):
             warn(f"some processes of job {name} are left running: {reason}")
         for quarantine in end.get("quarantined", ()):

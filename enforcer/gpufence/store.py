@@ -22,7 +22,7 @@ _UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
 class DamagedLedgerError(GpufenceError):
-    pass
+    """The ledger's file cannot be read, so the leases must be rebuilt from the maps."""
 
 
 def make_run_directory() -> None:
@@ -138,7 +138,7 @@ def _check_format(path: Path, found: int, known: int) -> None:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    """Unlike asdict, it copies nothing."""
+    """Returns a dataclass's fields. Unlike asdict, it copies nothing."""
     return {name: getattr(value, name) for name in value.__dataclass_fields__}
 
 

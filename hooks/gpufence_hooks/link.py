@@ -27,7 +27,7 @@ class OutOfTimeError(LinkError):
 
 
 def is_enforcing() -> bool:
-    """In audit mode, and after disarm, no job is refused and no node drained."""
+    """False in audit mode and after disarm, when no job is refused and no node drained."""
     return _read("mode") not in ("audit", "disarmed")
 
 

@@ -2,7 +2,7 @@
 
 
 def printable(text: str) -> str:
-    """On one line, and inert."""
+    """Escapes whatever is not printable, so that text is one line and harmless."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

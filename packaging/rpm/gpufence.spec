@@ -15,7 +15,6 @@ AutoReqProv: no
 Requires: /usr/bin/python3
 Requires: (@RPM_PYTHONS@)
 Requires: libc.so.6(GLIBC_@GLIBC@)(64bit)
-Recommends: logrotate
 
 %description
 gpufence makes the kernel enforce a batch scheduler's GPU assignments. A job
@@ -51,7 +50,6 @@ fi
 %dir /etc/gpufence
 # Its absence means enforce, so an upgrade must not bring it back.
 %config(missingok,noreplace) /etc/gpufence/gpufence.toml
-%config(noreplace) /etc/logrotate.d/gpufence
 /usr/bin/gpufence
 /usr/lib/gpufence
 /usr/lib/systemd/system/gpufence*

@@ -4,7 +4,7 @@ MAKE_GUEST := tests/debian/make-guest
 UNPACKERS := ca-certificates debian-archive-keyring
 
 tools:
-	@packaging/apt-ensure $(UNPACKERS) binutils e2fsprogs git iproute2 lintian logrotate mmdebstrap \
+	@packaging/apt-ensure $(UNPACKERS) binutils e2fsprogs git iproute2 lintian mmdebstrap \
 		patchelf procps qemu-system-x86 rpm rpmlint util-linux
 
 build/promtool/.ready: $(UNPACK)

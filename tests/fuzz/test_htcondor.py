@@ -9,7 +9,6 @@ from unittest import mock
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpufence import paths
 from gpufence.errors import RefusedError, SchedulerError
 from gpufence.model import Quarantine, is_within
 from gpufence.node import processes
@@ -48,11 +47,7 @@ ANSWERS = slots().map(lambda each: [each[0]])
 
 def read_ads(output):
     startd = Startd(SELF)
-
-    async def answer(*_):
-        return output
-
-    startd.run = startd._address = answer
+    startd._run = startd._address = lambda *_: output
     return asyncio.run(startd.slot_ads(SLOT))
 
 
@@ -75,9 +70,9 @@ def test_a_damaged_ad_gives_no_gpu_that_it_does_not_name(output):
             found = read_ads(output)
             assert set(ads.gpus_by_id(found, GPUS).values()) <= {*GPUS, None}
             if ad := ads.find_slot(found, slot):
-                standing = ads.standing(ad, found, GPUS)
+                state = ads.job_state(ad, found, GPUS)
                 assignment = ads.assignment(ad, found, GPUS)
-                assert standing.assignment == assignment
+                assert state.assignment == assignment
                 for gpu in assignment.gpus:
                     names = (gpu.uuid[4], gpu.address[5:], str(gpu.index))
                     assert re.search(f'(["-]|cuda|[:, ])0*({"|".join(names)})', output, re.I)
@@ -116,7 +111,7 @@ def test_the_offline_file_is_sound_again_after_damage(scratch, text, ids):
     startd.reconfigure = lambda: None
     startd.slot_ads = lambda: asyncio.sleep(0, [{"offlinegpus": ",".join(ids)}])
     file = write(emptied(scratch) / "offline", text)
-    with mock.patch.object(paths, "HTCONDOR_OFFLINE", file), promptly():
+    with mock.patch.object(offline, "FILE", file), promptly():
         asyncio.run(offline.set_ids(startd, ids))
         assert offline.is_on_file(startd)
     *others, own = file.read_text().splitlines()

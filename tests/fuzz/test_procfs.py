@@ -227,7 +227,7 @@ def survey_of(*lines):
         return mock.Mock(stdout=stream, returncode=0, wait=lambda: asyncio.sleep(0, 0))
 
     with mock.patch.object(asyncio, "create_subprocess_exec", start):
-        return asyncio.run(nvml.Surveyor().survey())
+        return asyncio.run(nvml.NvmlWorker().survey())
 
 
 def line_of(card, **changes):

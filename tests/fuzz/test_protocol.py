@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 from gpufence import protocol
 from gpufence.errors import ProtocolError, RefusedError, printable
+from gpufence.schedulers.htcondor.requests import FenceJob
+from gpufence.schedulers.slurm.requests import Epilog, HealthCheck, Prolog
 from gpufence_hooks import link
 
 from .damage import DEEP, HUGE_NUMBER, damaged, damaged_json, promptly, raw
@@ -34,23 +36,29 @@ JOB = NODE | {
 REQUESTS = st.one_of(
     st.builds(protocol.Grant, cgroup=st.sampled_from(["/a", "/é b/c"]), **LEASE),
     st.builds(protocol.Run, uid=UIDS, **LEASE),
-    st.builds(protocol.SlurmProlog, uid=UIDS, **JOB),
-    st.builds(protocol.SlurmEpilog, **JOB),
-    st.builds(protocol.SlurmHealth, **NODE),
+    st.builds(Prolog, uid=UIDS, **JOB),
+    st.builds(Epilog, **JOB),
+    st.builds(HealthCheck, **NODE),
     st.builds(protocol.Release, NAMES),
     st.builds(protocol.Finish, st.integers(1, 2**64 - 1)),
     st.builds(protocol.QuarantineGpu, TEXT, TEXT.map("why {}".format)),
     st.builds(protocol.ResumeGpu, TEXT),
-    st.sampled_from([protocol.Status(), protocol.Reload(), protocol.FenceHtcondorJob()]),
+    st.sampled_from([protocol.Status(), protocol.Reload(), FenceJob()]),
 )
 REPLIES = st.dictionaries(
     st.sampled_from(["problem", "name", "gpus"]), st.none() | TEXT | st.lists(UIDS, max_size=3)
 )
 REQUEST_LINES = REQUESTS.map(protocol.encode_request).map(bytes.decode)
 REPLY_LINES = st.one_of(
-    st.builds(protocol.encode_reply, st.just(protocol.Status()), REPLIES),
-    st.builds(protocol.encode_refusal, st.none(), TEXT.map("no {}".format)),
+    st.builds(protocol.Status().encode_reply, REPLIES),
+    st.builds(protocol.encode_refusal, TEXT.map("no {}".format)),
 ).map(bytes.decode)
+
+
+def decode(line):
+    kinds = [protocol.Grant, protocol.Run, protocol.Release, protocol.Finish, protocol.Status]
+    kinds += (protocol.QuarantineGpu, protocol.ResumeGpu, protocol.Reload)
+    return protocol.decode_request(line, [*kinds, FenceJob, Prolog, Epilog, HealthCheck])
 
 
 def spoiled(lines):
@@ -71,7 +79,7 @@ def run_directory(scratch):
 @given(REQUESTS)
 def test_a_request_arrives_as_it_was_sent(request_):
     line = protocol.encode_request(request_)
-    assert line.count(b"\n") == 1 and protocol.decode_request(line) == request_
+    assert line.count(b"\n") == 1 and decode(line) == request_
 
 
 @given(spoiled(REQUEST_LINES))
@@ -79,15 +87,15 @@ def test_a_request_arrives_as_it_was_sent(request_):
 @example(f'{{"version": 1, "op": "finish", "cgroup_id": {HUGE_NUMBER}}}')
 def test_a_damaged_request_is_refused_or_means_what_it_says(line):
     with promptly(ProtocolError):
-        request = protocol.decode_request(raw(line))
+        request = decode(raw(line))
         said = {key: value for key, value in json.loads(line).items() if key in asdict(request)}
         assert type(request)(**said) == request
-        assert protocol.decode_request(protocol.encode_request(request)) == request
+        assert decode(protocol.encode_request(request)) == request
 
 
 @given(REPLIES, st.integers(0, 3))
 def test_a_reply_arrives_as_it_was_sent(reply, heartbeats):
-    line = protocol.HEARTBEAT * heartbeats + protocol.encode_reply(protocol.Status(), reply)
+    line = protocol.HEARTBEAT * heartbeats + protocol.Status().encode_reply(reply)
     assert protocol.decode_reply(line) == reply and hook_hears(line).items() >= reply.items()
 
 
@@ -95,7 +103,7 @@ def test_a_reply_arrives_as_it_was_sent(reply, heartbeats):
 def test_a_refusal_arrives_as_it_was_sent(reason):
     for read, kind in ((protocol.decode_reply, RefusedError), (hook_hears, link.LinkError)):
         with pytest.raises(kind) as caught:
-            read(protocol.encode_refusal(None, reason))
+            read(protocol.encode_refusal(reason))
         assert str(caught.value) == reason
 
 

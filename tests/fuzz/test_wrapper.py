@@ -17,6 +17,7 @@ from gpufence.errors import printable
 from gpufence.gpu import Mig
 from gpufence.model import Quarantine
 from gpufence.schedulers.htcondor import advert
+from gpufence.schedulers.htcondor.requests import FenceJob
 from support.node import TESTS
 
 from .damage import damaged, raw, write
@@ -35,7 +36,7 @@ ENVIRONMENT = {
 WELL_FORMED = re.compile(rb"pass|(?i:fenced) ([A-Za-z0-9,:./-]*)(?: ([A-Za-z0-9,:./-]*))?")
 SECONDS = 60
 
-REQUEST = protocol.FenceHtcondorJob()
+REQUEST = FenceJob()
 UNNAMED = replace(NODE[4], uuid=None, mig=Mig(None, 1, 0))  # it goes by its PCI address
 VARIABLES = st.builds(
     gpulist.variables,
@@ -43,8 +44,8 @@ VARIABLES = st.builds(
     st.sampled_from(["index", "uuid"]),
 )
 REPLIES = st.one_of(
-    VARIABLES.map(lambda variables: {"variables": variables, "not_fenced_because": None})
-    .map(lambda reply: protocol.encode_reply(REQUEST, reply))
+    VARIABLES.map(lambda variables: {"variables": variables})
+    .map(REQUEST.encode_reply)
     .map(bytes.decode),
     st.sampled_from(["  pass\n", " fenced 0,1 0,1\n", "refused job 7.0 (zoë) has it\n"]),
 )
@@ -123,7 +124,7 @@ def run_job(scratch, daemon, reply, mode="enforce", is_ssh=False):
 
 @given(VARIABLES, st.integers(0, 20000))
 def test_a_job_gets_the_lists_that_the_daemon_sent(scratch, daemon, variables, heartbeats):
-    reply = protocol.encode_reply(REQUEST, {"variables": variables, "not_fenced_because": None})
+    reply = REQUEST.encode_reply({"variables": variables})
     assert run_job(scratch, daemon, protocol.HEARTBEAT * heartbeats + reply) == (variables, b"")
 
 
@@ -168,7 +169,7 @@ def test_the_cron_job_passes_each_ad_on(scratch, daemon, ads):
 
 
 @given(damaged(ADS))
-@example(protocol.encode_refusal(None, "too many connections").decode())
+@example(protocol.encode_refusal("too many connections").decode())
 @example('GpufenceProblem = "' + "x" * 5000 + '"\n')
 @example('GpufenceProblem = "$$(x)"\n')
 @example("Start = true\n")

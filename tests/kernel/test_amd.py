@@ -35,7 +35,7 @@ def test_accelerators_and_partitions_are_fenced_and_the_apu_is_not(node):
 
     holder = node.hold("/dev/dri/renderD133", cgroup=b)
     assert node.gpufence("verify", "--pid", holder.pid).returncode == 0
-    node.output(GPUFENCE, "release", "b")
+    node.release("b")
     assert not holder.running and node.gpufence("verify").returncode == 0
 
 

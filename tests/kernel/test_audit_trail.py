@@ -53,7 +53,7 @@ def test_who_had_a_gpu_when_even_over_a_reboot(node):
     for name in ("first", "second"):
         node.grant(name, "0")
         times.append(time.time())
-        node.output(GPUFENCE, "release", name)
+        node.release(name)
     node.grant("cut-off", "0")
     times.append(time.time())
     node.stop_daemon()
@@ -154,11 +154,25 @@ def test_the_log_keeps_to_its_size_and_never_forgets_a_running_lease(node):
     node.grant("old", "1")
     began = time.time()
     node.call(refuse_many, 600)
+    node.ask("flush-log")
     sizes = node.sh("stat -c %s /var/log/gpufence/*").split()
     assert len(sizes) == 8 and 2**19 < sum(map(int, sizes)) < 2**20
     records = node.log()
     assert "lease" not in {each["event"] for each in records} and records[-1]["job"] == "n599"
     assert who_had(node, "1", began) == [("old", True)]
+
+
+def test_a_part_that_a_site_has_rotated_is_still_read(node):
+    node.grant("a", "0")
+    node.ask("flush-log")
+    node.output("mv", AUDIT_LOG, f"{AUDIT_LOG}.1")
+    node.release("a")
+    assert [each["event"] for each in node.log("--job", "a")] == [
+        "lease",
+        "end",
+        "kept",
+        "handover",
+    ]
 
 
 def test_a_full_log_disk_stops_no_job_and_spoils_no_later_record(node):
@@ -179,7 +193,7 @@ def test_the_summary_shows_who_would_have_been_denied_refused_killed_or_renumber
     bare.opens("/dev/nvidia0", user="bob", cgroup=bare.cgroup("/system.slice/x.service/worker"))
     orphan = bare.hold("/dev/nvidia2", cgroup=bare.grant("a", "1"))
     bare.grant("b", "1")
-    bare.output(GPUFENCE, "release", "a")
+    bare.release("a")
     summary = json.loads(bare.output(GPUFENCE, "log", "--summary", "--json"))["summary"]
     assert orphan.running and not any(each["enforced"] for each in summary)
     assert {each["what"]: each["where"] or each["jobs"] for each in summary} == {
@@ -211,6 +225,7 @@ def test_the_journal_gets_fields_and_holds_nobody_up_when_it_lags(node):
     fields = {"SYSLOG_IDENTIFIER=gpufence", "GPUFENCE_EVENT=lease", "GPUFENCE_JOB=a"}
     assert fields | {f"GPUFENCE_GPU={uuid}" for uuid in UUIDS[:2]} < set(node.call(next_entry))
     node.call(refuse_many, 600)
+    node.ask("flush-log")
     assert "n599" in node.read(AUDIT_LOG)
 
 

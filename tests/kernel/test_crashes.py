@@ -53,7 +53,7 @@ def test_a_crash_at_any_step_of_a_preemption(bare, newcomer):
             assert bare.opens(cgroup=cgroup) == leased, (steps, name)
         assert not bare.sh("find /sys/fs/cgroup -name 'gpufence-*'"), steps
         for name in leases.keys() - {"neighbour"}:
-            bare.output(GPUFENCE, "release", name)
+            bare.release(name)
     assert steps > 10 and neighbour.running and not victim.running
 
 

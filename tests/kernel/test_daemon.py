@@ -215,7 +215,7 @@ def test_a_start_in_the_wrong_namespace_ends_no_lease(node, namespace):
 
 def test_events_do_the_work_without_the_timer(bare):
     slow_timer = (
-        "import sys, gpufence.cli, gpufence.daemon; gpufence.daemon.TIMER_SECONDS = 3600; "
+        "import sys, gpufence.cli, gpufence.daemon.main as main; main.TIMER_SECONDS = 3600; "
         "del sys.argv[1]; gpufence.cli.main()"
     )
     bare.configure('exempt_cgroups = ["/a.slice/b.service"]')

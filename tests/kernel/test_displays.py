@@ -42,7 +42,7 @@ def on_a_terminal(argv, until):
 def test_metrics_with_and_without_the_daemon(node):
     node.opens("/dev/nvidia0")
     node.hold("/dev/nvidia2", cgroup=node.grant("gone", "0"))
-    node.output(GPUFENCE, "release", "gone")
+    node.release("gone")
     node.grant("a", "1")
     node.gpufence("run", "--gpus", "1", "true")
     node.output(GPUFENCE, "quarantine", "3", "--reason", "ECC")

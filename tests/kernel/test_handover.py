@@ -40,7 +40,7 @@ def test_sharing_needs_both_sides_and_one_sharers_end_spares_the_other(node):
     second = node.grant("b", "0", "--share")
     stays = node.hold("/dev/nvidia2", cgroup=second)
     assert node.opens(cgroup=first) == {2}
-    node.output(GPUFENCE, "release", "a")
+    node.release("a")
     assert (node.opens(cgroup=first), node.opens(cgroup=second)) == (set(), {2})
     assert stays.running and node.states()[0] == "leased"
 
@@ -55,7 +55,7 @@ def test_a_waiter_gets_the_gpu_after_the_holder_is_gone(node):
     assert holder.running and ["b", "root", "0", "waiting"] in [
         line.split()[:4] for line in node.output(GPUFENCE, "status").splitlines()
     ]
-    node.output(GPUFENCE, "release", "a")
+    node.release("a")
     assert "zombie" in waiter.wait().stdout
 
 
@@ -69,7 +69,7 @@ def test_overlapping_waiters_are_served_in_order_and_none_is_overtaken(node):
     assert "job first (root) is waiting for it" in one_line(start_run(node, "x", "1").wait(), 125)
     assert "name first is taken" in one_line(start_run(node, "first", "3").wait(), 125)
     assert start_run(node, "elsewhere", "3").wait().returncode == 0
-    node.output(GPUFENCE, "release", "a")
+    node.release("a")
     assert [each.wait().returncode for each in waiters] == [0] * 3
     assert node.read("/run/order").split() == ["first", "second", "third"]
 

@@ -34,7 +34,7 @@ def test_drm_nodes_follow_the_lease_and_other_adapters_stay_open(bare):
     job = bare.grant("a", "1")
     assert open_files(bare, DRM) == {"card0"}
     assert open_files(bare, DRM, cgroup=job) == {"card0", "card2", "renderD129"}
-    bare.output(GPUFENCE, "release", "a")
+    bare.release("a")
     assert open_files(bare, DRM, cgroup=job) == {"card0"}
 
 
@@ -183,11 +183,11 @@ def test_case_18_whole_gpus_start_while_nvml_hangs(bare):
     change(bare, replace(changed(0, uuid_in_procfs=False), nvml_sleeps=600))
     bare.start_daemon()
     asking = bare.start(GPUFENCE, "run", "--gpus", UUIDS[0], "true")
-    surveyor = until(lambda: bare.run("pgrep", "-f", "node.surveyor").stdout.split(), "NVML")[0]
+    worker = until(lambda: bare.run("pgrep", "-f", "node.nvml_worker").stdout.split(), "NVML")[0]
     assert bare.opens(cgroup=bare.grant("a", f"0,{UUIDS[1]}")) == {2, 3}
-    bare.output(GPUFENCE, "release", "a")
+    bare.release("a")
     assert asking.running
-    assert "NVML gave no answer" in one_line(asking.wait(), 125) and not bare.is_alive(surveyor)
+    assert "NVML gave no answer" in one_line(asking.wait(), 125) and not bare.is_alive(worker)
 
 
 def test_verify_notes_memory_on_a_free_gpu_and_finds_a_process_with_no_lease(node):

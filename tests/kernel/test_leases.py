@@ -1,5 +1,6 @@
 """grant, release and status."""
 
+import json
 import os
 import signal
 
@@ -8,7 +9,7 @@ import pytest
 from gpufence.model import Cgroup
 from gpufence.node import members
 from gpufence.node.cgroups import Hierarchy
-from support.node import ALL, UUIDS, Node, one_line, until
+from support.node import ALL, GPUFENCE, UUIDS, Node, one_line, until
 
 SHOW_VARIABLE = ("sh", "-c", "echo $CUDA_VISIBLE_DEVICES")
 FORK_STORM = "echo started; while :; do sleep 600 & kill $!; (setsid sleep 2 &); sleep 0.01; done"
@@ -45,7 +46,7 @@ def test_spellings_can_be_mixed(node):
 def test_status(node):
     node.sh(f"chown alice /sys/fs/cgroup{node.cgroup('/jobs/a')}")
     assert try_grant(node, "/jobs/a/", "0", "a").stdout == "CUDA_VISIBLE_DEVICES=0\n"
-    status = node.status()
+    status = json.loads(node.output(GPUFENCE, "status", "--json"))
     assert (status["format"], status["mode"]) == (1, "enforce")
     gpu = {
         "uuid": UUIDS[0],

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from gpufence.daemon.server import MAX_CONNECTIONS_PER_USER
+from gpufence.daemon.rpc.server import MAX_CONNECTIONS_PER_USER
 from support.callers import connect, exchange
 from support.floods import FLOODS, flooding
 from support.node import ALL, GPUFENCE, UIDS, WRAPPER, one_line, until
@@ -30,8 +30,8 @@ print(held[-1].recv(1000))
 """
 # So that a slow test does not lose its idle connections.
 PATIENT_DAEMON = """
-import sys, gpufence.cli, gpufence.daemon.peer
-gpufence.daemon.peer.IO_SECONDS = 600
+import sys, gpufence.cli, gpufence.daemon.rpc.peer
+gpufence.daemon.rpc.peer.IO_SECONDS = 600
 del sys.argv[1]
 gpufence.cli.main()
 """

@@ -83,7 +83,7 @@ def test_a_whole_gpu_and_its_instances_exclude_each_other(node):
 def test_teardown_and_quarantine_of_one_leave_its_neighbours_alone(node):
     a, b = node.grant("a", A), node.grant("b", B)
     victim, neighbour = hold(node, 0, a), hold(node, 1, b)
-    node.output(GPUFENCE, "release", "a")
+    node.release("a")
     assert not victim.running and neighbour.running and states(node)[A] == "free"
 
     node.stop_daemon()
@@ -126,7 +126,7 @@ def test_compute_instances_of_one_gpu_instance_are_no_strangers_to_each_other(no
     assert open_files(node, EVERYTHING, cgroup=b) == own_files(node, 0, 1)
     hold(node, 0, a)
     neighbour = hold(node, 0, b, ci=1)
-    node.output(GPUFENCE, "release", "a")
+    node.release("a")
     assert neighbour.running and [states(node)[each] for each in (A, B)] == ["free", "leased"]
 
 
@@ -150,7 +150,7 @@ def test_a_lease_does_not_follow_its_instance_into_another_lease(node):
     until(lambda: A in states(node), "NVML to be asked again")
     assert open_files(node, EVERYTHING, cgroup=a) == set()
     assert open_files(node, EVERYTHING, cgroup=b) == own_files(node, 4)
-    node.output(GPUFENCE, "release", "b")
+    node.release("b")
     assert open_files(node, EVERYTHING, cgroup=a) == own_files(node, 4)
 
 

@@ -31,7 +31,7 @@ def test_disarm_holds_until_the_daemon_next_starts(node):
     job = node.start("sleep", "600", user="alice", cgroup=ended)
     node.output(GPUFENCE, "disarm")
 
-    node.output(GPUFENCE, "release", "ended")
+    node.release("ended")
     passed = node.gpufence(
         "run", "--gpus", "0", "sh", "-c", SHOW, env={"CUDA_VISIBLE_DEVICES": "3"}
     )
@@ -55,7 +55,7 @@ def test_audit_mode_denies_refuses_and_kills_nothing(bare):
     assert bare.opens() == bare.opens(cgroup=first) == ALL
     bare.daemon.await_output("asked for /dev/nvidia0")
     assert bare.status()["mode"] == "audit" and "audit mode" in bare.gpufence("status").stdout
-    bare.output(GPUFENCE, "release", "a")
+    bare.release("a")
     until(lambda: list(bare.leases()) == ["b"], "the release")
     assert job.running
 

@@ -73,7 +73,7 @@ def test_case_12_a_login_is_denied_before_during_and_after_a_lease(node):
     assert node.opens() == set()
     cgroup = node.grant("a", "0,1,2,3")
     assert (node.opens(), node.opens(cgroup=cgroup)) == (set(), ALL)
-    node.output(GPUFENCE, "release", "a")
+    node.release("a")
     assert node.opens() == node.opens(cgroup=cgroup) == set()
 
 
@@ -83,7 +83,7 @@ def test_case_14_an_orphan_is_killed_before_the_next_lease(node):
         "sh", "-c", orphaning, user="alice", cgroup=node.grant("a", "0")
     ).stdout.strip()
     assert node.is_alive(orphan)
-    node.output(GPUFENCE, "release", "a")
+    node.release("a")
     assert not node.is_alive(orphan) and node.states() == FREE
 
 
@@ -112,7 +112,7 @@ def test_a_holder_in_another_lease_has_no_right_either(node):
     shell = pass_a_descriptor_out(node, node.grant("a", "0"))
     node.sh(f"echo {shell.pid} >/sys/fs/cgroup{node.grant('b', '1')}/cgroup.procs")
     assert "in cgroup /jobs/b" in one_line(node.gpufence("release", "a"))
-    node.output(GPUFENCE, "release", "b")
+    node.release("b")
     until(lambda: node.states() == FREE, "the GPU to return")
 
 
@@ -248,7 +248,7 @@ def test_a_process_stuck_in_its_exit_may_hold_any_gpu_of_its_job_and_none_of_the
     assert not quick.sh(f"ls /proc/{holder.process.pid}/fd")
     assert f"pid {holder.process.pid} " in one_line(quick.gpufence("release", "a"))
     quick.grant("a", "2")
-    quick.output(GPUFENCE, "release", "a")
+    quick.release("a")
     assert quick.states() == ["quarantined"] * 2 + ["free"] * 2
     holder.let_go()
     until(lambda: quick.states() == FREE, "the GPUs to return")
@@ -270,7 +270,7 @@ def test_a_lost_ledger_hides_no_holder_that_will_not_die(quick):
 
 def test_a_process_that_will_not_die_and_holds_no_gpu_quarantines_none(quick):
     Unkillable(quick, quick.grant("a", "0"), "/dev/null")
-    quick.output(GPUFENCE, "release", "a")
+    quick.release("a")
     assert quick.states() == FREE
 
 
@@ -278,7 +278,7 @@ def test_an_admins_quarantine_spares_the_running_job_and_follows_the_gpu_over_a_
     cgroup = node.grant("a", "0")
     assert "stays with job a" in node.output(GPUFENCE, "quarantine", "0", "--reason", "Xid 79")
     assert node.opens(cgroup=cgroup) == {2}
-    node.output(GPUFENCE, "release", "a")
+    node.release("a")
 
     node.stop_daemon()
     node.sh("rm -r /run/gpufence /sys/fs/bpf/gpufence")

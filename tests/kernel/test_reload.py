@@ -15,7 +15,8 @@ def test_from_audit_to_enforce_a_stranger_is_found_before_any_grant(bare):
     daemon = bare.start_daemon()
     watched, stranger = bare.grant("old", "0"), bare.hold("/dev/nvidia3")
     assert bare.opens() == ALL
-    assert bare.reload("") == 'Now: mode = "enforce"\n'
+    bare.configure("")
+    assert bare.output(GPUFENCE, "reload") == 'Now: mode = "enforce"\n'
     assert (bare.opens(), bare.opens(cgroup=watched)) == (set(), ALL)
     assert f"pid {stranger.pid}" in one_line(bare.gpufence("run", "--gpus", "1", "true"), 125)
     assert bare.opens(cgroup=bare.grant("new", "2")) == {0}

@@ -69,7 +69,7 @@ def test_a_release_leaves_none(node):
     node.start_daemon()
     job = node.start("sh", "-c", FORKS, user="alice", cgroup=node.grant("a", "0"))
     assert job.wait().stdout.startswith("started") and is_held(node)
-    node.output(GPUFENCE, "release", "a")
+    node.release("a")
     assert not is_held(node) and node.states()[0] == "free"
 
 

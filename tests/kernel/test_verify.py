@@ -144,7 +144,7 @@ def test_the_whole_node_with_no_guard_a_watched_job_no_daemon_and_maps_that_diff
     bare.grant("a", "0")
     assert kinds(0) == {"audit-mode", "watched"}
     before = bare.read("/run/gpufence/ledger.json")
-    bare.output(GPUFENCE, "release", "a")
+    bare.release("a")
     bare.grant("b", "1")
     bare.stop_daemon()
     bare.write("/run/gpufence/ledger.json", before)

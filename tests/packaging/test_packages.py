@@ -50,8 +50,7 @@ def test_it_changes_nothing_until_started_and_leaves_nothing(kind):
         node.start(PACKAGED, "daemon").await_output("in audit mode")
         node.reload("")
         node.grant("a", "0")
-        node.output("logrotate", "--force", "--state=/run/rotated", "/etc/logrotate.d/gpufence")
-        assert node.exists("/var/log/gpufence/audit.jsonl.1") and node.log("--job", "a")
+        assert node.log("--job", "a")
         assert node.opens() == set() and node.output(PACKAGED, "verify", user=None)
         assert node.output(PACKAGED, "status", user="alice")
 

@@ -165,6 +165,7 @@ def test_a_restart_from_a_checkpoint_loses_its_gpus_to_no_waiter_and_no_quaranti
     waiter = pool.start(GPUFENCE, "run", "--name", "w", "--gpus", "0", "--wait", "99", "sleep", "1")
     pool.await_waiter("w")
     pool.output(GPUFENCE, "quarantine", "1", "--reason", "test")
+    pool.await_ad("GpufenceOfflineGPUs", "GPU-b1223334")
     assert opened(job.resume().finished().file("probes")) == [ALL] * 2 and job.starts == 1
     assert waiter.wait().returncode == 0
     pool.output(GPUFENCE, "resume", "1")

@@ -106,3 +106,28 @@ def test_case_39_a_quarantine_takes_one_gpu_where_root_may_not_reconfigure(versi
         pool.await_ad("OfflineGPUs", "GPU-a0223334")
         job = pool.submit(gpus=3).finished()
         assert job.opened == [job.minors] and pool.ad("GpufenceReady") == "true"
+
+
+def test_the_sites_lines_inside_our_block_survive(version):
+    theirs = 'RANK = (Owner == "a") + \\\n (Owner == "b")\nif true\nA = 1\nelse\nA = 2\nendif\n'
+    theirs += "B @=end\n# x\n\ny\n@end\n"
+    with Pool(version) as pool:
+        write(pool)
+        pool.write(OUR_LINES, pool.read(OUR_LINES).replace("endif\n", f"{theirs}endif\n"))
+        before = [value(pool, name) for name in ("RANK", "A", "B")]
+        assert write(pool) and pool.read(OUR_LINES).startswith(theirs)
+        assert [value(pool, name) for name in ("RANK", "A", "B")] == before and all(before)
+
+
+def test_settings_for_one_daemon_alone_are_followed(version):
+    site = """
+        if $(IsStarter)
+            USER_JOB_WRAPPER = /sandbox
+        endif
+        STARTD.STARTD_CRON_JOBLIST = FOO
+        STARTD.STARTD_ATTRS = Foo
+    """
+    with Pool(version, site) as pool:
+        assert write(pool) and value(pool, CHAINED) == "/sandbox"
+        assert value(pool, "STARTD.STARTD_CRON_JOBLIST") == "FOO GPUFENCE"
+        assert value(pool, "STARTD.STARTD_ATTRS") == "Foo GpufenceHoldsJobs"

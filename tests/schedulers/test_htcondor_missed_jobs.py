@@ -149,3 +149,40 @@ def test_case_38_a_stranger_in_the_cgroup_of_a_restart_gets_no_gpu(pool):
     pool.start_daemon()
     job.await_text("log", "would get its GPUs")
     assert not any(opened(stranger.peek().stdout))
+
+
+def test_a_job_that_starts_just_after_a_new_startd_is_leased_too(version):
+    with Pool(version) as pool:
+        pool.start_daemon()
+        pool.start_condor()
+        assert (job := pool.submit(WORK).finished()).opened == [job.minors]
+        old = pool.pid_of("startd")
+        pool.tool("condor_restart", "-fast", "-startd")
+        until(lambda: not pool.is_alive(old), "the startd to stop")
+        assert (job := pool.submit(WORK, "bob").finished()).opened == [job.minors]
+
+
+def test_a_paused_job_goes_on_when_the_daemon_hangs_or_its_child_is_killed(pool):
+    def paused_job():
+        pool.sh(f"touch {OUR_LINES}")
+        job = pool.submit(gpus=0)
+        until(lambda: pool.sh("ls /run/gpufence").count("frozen-"), "the freeze")
+        return job
+
+    child = until(lambda: pool.run("pgrep", "-f", "node.pauser").stdout.split(), "the child")[0]
+    with pool.stalled(pool.daemon.pid):
+        assert paused_job().finished().opened == [set()]
+
+    pool.drain()
+    tool = pool.tool("sh", "-c", "command -v condor_status").strip()
+    pool.write("/run/slow", "#!/bin/sh\ntouch /run/asked; exec sleep 25\n", 0o755)
+    with pool.stalled(pool.daemon.pid):
+        job = paused_job()
+        pool.output("mount", "--bind", "/run/slow", tool)
+    try:
+        until(lambda: pool.exists("/run/asked"), "the daemon's question")
+        pool.output("kill", "-KILL", child)
+        assert job.finished().opened == [set()]
+    finally:
+        pool.output("umount", "--lazy", tool)
+        pool.stop_daemon()

@@ -7,8 +7,10 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 from random import Random
 
+from support.agent import COMPLAINTS
 from support.node import GPUFENCE
 from support.usage import usage_of
 
@@ -60,6 +62,8 @@ class Storm:
             self.usage.append((self.books.counts["leases"], usage_of(self._service.daemon.pid)))
         del self.usage[0]
         self._judge_growth(*(usage for _, usage in self.usage))
+        if os.path.exists(COMPLAINTS):
+            raise Violation(f"on the event loop: {Path(COMPLAINTS).read_text()[:3000]}")
         if "Traceback" in (said := LOG.read_text()):
             raise Violation(f"a bug: {said[said.index('Traceback') :][:3000]}")
         for check in ("verify", "log"):

@@ -9,8 +9,8 @@ import subprocess
 import time
 from pathlib import Path
 
-from gpufence.daemon.events import exit_of
 from gpufence.node import processes
+from gpufence.node.exits import exit_of
 from gpufence.sim import machines
 
 MINORS = [gpu.minor for gpu in machines.plain(8).nvidia]

@@ -3,15 +3,15 @@
 import os
 import signal
 
-from gpufence.daemon.handover import Handovers
-from gpufence.daemon.inspector import Inspector
-from gpufence.daemon.own_cgroups import OwnCgroups
-from gpufence.daemon.teardown import Teardowns
+from gpufence.daemon.leases.admission import Admission
+from gpufence.daemon.leases.holders import HolderScans
+from gpufence.daemon.leases.own_cgroups import OwnCgroups
+from gpufence.daemon.leases.teardown import Teardowns
 from gpufence.errors import RefusedError
-from gpufence.ledger import Ledger
+from gpufence.ledger.writable import WritableLedger
 from gpufence.model import Lease
 from gpufence.node import processes
-from support import crashing
+from support import crashing, event_loop
 
 
 def _grants_a_neighbour():
@@ -27,34 +27,34 @@ def _refuses_everyone():
     def refuse(*_):
         raise RefusedError("no")
 
-    Handovers._checked = refuse
+    Admission.last_check = refuse
 
 
 def _skips_teardown():
     async def nobody(*_):
         return []
 
-    Teardowns._kill_and_scan = Inspector.inspect = nobody
+    Teardowns._kill_and_scan = HolderScans.scan = nobody
 
 
 def _kills_every_holder():
-    judge = Ledger.judge
+    judge = WritableLedger.judge
 
     def judge_and_kill(ledger, holders, *rest):
         for holder in holders:
             processes.kill(holder.process, signal.SIGKILL)
         judge(ledger, holders, *rest)
 
-    Ledger.judge = judge_and_kill
+    WritableLedger.judge = judge_and_kill
 
 
 def _keeps_cgroups():
-    OwnCgroups.remove_spent = lambda _: None
+    OwnCgroups.follow = lambda _: None
 
 
 def _leaks_a_descriptor():
-    forget = Ledger.forget
-    Ledger.forget = lambda *arguments: (os.dup(0), forget(*arguments))
+    forget = WritableLedger.forget
+    WritableLedger.forget = lambda *arguments: (os.dup(0), forget(*arguments))
 
 
 # Each with the start of the violation that it must cause.
@@ -72,4 +72,5 @@ BUGS = {
 def main(bug):
     if bug:
         BUGS[bug]()
+    event_loop.forbid_stalls()
     crashing.main()

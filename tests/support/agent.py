@@ -12,6 +12,9 @@ from pathlib import Path
 CGROUPS = Path("/sys/fs/cgroup")
 SLOWNESS = int(os.environ.get("SLOWNESS", "1"))  # under emulation
 PATIENCE_SECONDS = 90 * SLOWNESS
+COMPLAINTS = "/dev/shm/event-loop-stalls"
+
+launchers = []  # each may start a command in its own way, or return None
 _started = {}
 
 
@@ -28,14 +31,15 @@ def start(argv, user=None, cgroup=None, env=None, stdin=""):
     streams = [tempfile.TemporaryFile("a+", dir="/dev/shm", errors="replace") for _ in range(3)]  # noqa: SIM115
     streams[0].write(stdin)
     streams[0].seek(0)
-    process = subprocess.Popen(
+    launched = (launch(argv, streams, env or {}, enter) for launch in launchers)
+    process = next(filter(None, launched), None) or subprocess.Popen(
         argv,
         stdin=streams[0],
         stdout=streams[1],
         stderr=streams[2],
         env={**os.environ, **(env or {})},
         cwd="/",
-        preexec_fn=enter,
+        preexec_fn=enter if user or cgroup else None,
     )
     _started[process.pid] = process, streams
     return process.pid

@@ -6,11 +6,10 @@ import os
 import re
 import signal
 
-from gpufence import client, protocol
 from gpufence.schedulers.slurm.integrate import integrate as integration
 
 from .guest import Guest, GuestNode, eventually
-from .node import BIN, PROBE, opened
+from .node import BIN, GPUFENCE, PROBE, opened
 
 VERSIONS = os.environ.get("SLURM_VERSIONS", "24 26").split()
 SHARED = "/srv/slurm"
@@ -91,8 +90,10 @@ class Host(GuestNode):
             eventually(lambda: not self.is_alive(pid), "slurmd to stop")
             self.sh("rm -f /run/slurmd.pid")
 
-    def status(self):
-        return self.call(client.ask, protocol.Status())  # starting the command takes seconds here
+    def reload(self, text):
+        """By the command, which also brings the change to Slurm."""
+        self.configure(text)
+        return self.output(GPUFENCE, "reload")
 
     def show(self, field):
         text = self.cluster.output("scontrol", "show", "node", self.name)

@@ -24,7 +24,7 @@ class DeadMount:
     Once its request has been read, a process waits whatever signal it gets.
     """
 
-    def __init__(self, node, dies_at):
+    def __init__(self, node, dies_at=_LOOKUP):
         self.directory = node.sh("mktemp -d /run/stuck.XXXXXX").strip()
         self.file = f"{self.directory}/file"
         serve = (

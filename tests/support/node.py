@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from . import agent
+from . import agent, callers
 
 BIN = Path(sys.executable).parent
 TESTS = Path(__file__).parent.parent
@@ -49,6 +49,7 @@ def until(condition, what, seconds=30, pause=0.02):
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(pause)
+        pause = max(pause, min(1.2 * pause, 0.2))
     return result
 
 
@@ -90,31 +91,40 @@ class Node:
 
     until = staticmethod(until)
 
+    is_warm = False  # see warm.py
+
     def __init__(self, gpus=4, private=("--net", "--uts", "--ipc")):
-        serve = [sys.executable, "-c", "from support.agent import serve; serve()"]
         kind, _, count = gpus.partition(":") if isinstance(gpus, str) else ("plain", "", gpus)
-        hardware = ["--node", kind, *(["--gpus", str(count)] if count != "" else [])]
-        simulate = [GPUFENCE, "sim", "--no-daemon", *hardware, "--", *serve]
-        self._agent = subprocess.Popen(
-            ["unshare", *private, *simulate],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={
-                "PATH": f"{BIN}:/usr/sbin:/usr/bin:/sbin:/bin",
-                "PYTHONPATH": str(TESTS),
-                "SLOWNESS": str(agent.SLOWNESS),
-                "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "") if kind == "host" else "",
-            },
-        )
+        count = None if count == "" else int(count)
+        environment = {
+            "PATH": f"{BIN}:/usr/sbin:/usr/bin:/sbin:/bin",
+            "PYTHONPATH": str(TESTS),
+            "SLOWNESS": str(agent.SLOWNESS),
+            "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "") if kind == "host" else "",
+        }
+        if self.is_warm:
+            from .warm import WarmNode
+
+            self._agent = WarmNode(kind, count, private, environment)
+        else:
+            serve = [sys.executable, "-c", "from support.agent import serve; serve()"]
+            hardware = ["--node", kind, *([] if count is None else ["--gpus", str(count)])]
+            simulate = [GPUFENCE, "sim", "--no-daemon", *hardware, "--", *serve]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            self._agent = subprocess.Popen(
+                ["unshare", *private, *simulate], env=environment, **pipes
+            )
         self.daemon = None
         self.call(furnish)
 
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, failure=None, *_):
         try:
-            self._agent.stdin.close()
+            with self._agent.stdin:
+                if self.is_warm and not failure and self.exists(agent.COMPLAINTS):
+                    raise AssertionError(f"on the event loop:\n{self.read(agent.COMPLAINTS)}")
             self._agent.wait(30 * agent.SLOWNESS)
         finally:
             self._agent.kill()
@@ -198,7 +208,17 @@ class Node:
         self.daemon.signal(number)
         return self.daemon.wait()
 
+    def ask(self, op, **fields):
+        """Sends root's request straight to the daemon, which costs far less than a command."""
+        line = json.dumps({"version": 1, "op": op, **fields}).encode() + b"\n"
+        reply = json.loads(self.call(callers.exchange, line))
+        assert reply.pop("ok"), reply
+        return reply
+
     def status(self, **options):
+        """With options, such as a user, it runs the command."""
+        if not options:
+            return self.ask("status")
         result = self.gpufence("status", "--json", **options)
         assert result.returncode == 0, result
         return json.loads(result.stdout)
@@ -220,8 +240,9 @@ class Node:
         return [json.loads(line) for line in lines]
 
     def reload(self, text):
+        """Returns the settings that changed."""
         self.configure(text)
-        return self.output(GPUFENCE, "reload")
+        return self.ask("reload")["changes"]
 
     def states(self):
         return [gpu["state"] for gpu in self.status()["gpus"]]
@@ -230,10 +251,18 @@ class Node:
         return {lease["name"]: lease for lease in self.status()["leases"]}
 
     def grant(self, name, gpus, *flags):
-        """Leases a new cgroup, and returns its path."""
+        """Leases a new cgroup, and returns its path. With flags, it runs the command."""
         cgroup = self.cgroup(f"/jobs/{name}")
-        self.output(GPUFENCE, "grant", "--cgroup", cgroup, "--gpus", gpus, "--name", name, *flags)
+        if flags:
+            self.output(
+                GPUFENCE, "grant", "--cgroup", cgroup, "--gpus", gpus, "--name", name, *flags
+            )
+        else:
+            self.ask("grant", cgroup=cgroup, gpus=str(gpus), name=name)
         return cgroup
+
+    def release(self, name):
+        assert not self.ask("release", name=name)["quarantined"]
 
     def opens(self, *devices, user="alice", **options):
         """The minors that a new process can really open."""

@@ -75,10 +75,11 @@ def in_effect(cgroup="/"):
     return syscalls.programs_in_effect(os.open(f"/sys/fs/cgroup{cgroup}", os.O_DIRECTORY))
 
 
-def make_maps_small(leases, grants):
+def make_maps_small(leases, grants, exemptions=64):
     """Before its first start: the daemon takes the maps that it finds pinned."""
     PINS.mkdir(mode=0o700)
-    for spec, size in {maps.GRANTS: grants, maps.LEASED: leases, maps.DENIALS: 64}.items():
+    sizes = {maps.GRANTS: grants, maps.LEASED: leases, maps.EXEMPT_UIDS: exemptions}
+    for spec, size in (sizes | {maps.DENIALS: 64}).items():
         table = maps.Map(spec._replace(max_entries=size), PINS)
         with syscalls.closing(table.fd):
             syscalls.pin(table.fd, table.pin_path)

@@ -30,8 +30,8 @@ def test_the_defaults(tmp_path, read):
     assert load(tmp_path / "absent") == read("") == Config("enforce", users, (), "index", 30, 10)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_however_it_was_saved(read, encoding, newline):
     saved = CLEAN.replace("\n", newline).encode(encoding)
     assert read(saved) == Config("audit", ("root",), ("/user.slice",), "uuid", 5, 0.5)
@@ -57,6 +57,9 @@ def test_however_it_was_saved(read, encoding, newline):
         ("[handover]\nkill_seconds = true", "number of seconds"),
         ("[handover]\nkill_seconds = nan", "number of seconds"),
         ("\nmode = enforce", "line 2"),
+        (CLEAN.encode("utf-16"), "line 1 is not UTF-8; save the file as UTF-8"),
+        (CLEAN.replace("\n", "\r"), "its lines end in a bare CR"),
+        (f"exempt_users = {[f'u{n}' for n in range(1025)]}", "1025 entries; the limit is 1024"),
         (CLEAN.encode("latin-1"), "line 1 is not UTF-8"),
     ],
 )

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from gpufence.errors import RefusedError, SchedulerError
-from gpufence.schedulers import Verdict
+from gpufence.schedulers.api import Verdict
 from gpufence.schedulers.htcondor import ads, integrate, starters
 from support.node import UUIDS
 
@@ -95,7 +95,7 @@ def test_an_offline_gpu_is_left_out_only_for_a_job_that_was_matched_without_it()
     ],
 )
 def test_what_a_slots_state_says_of_its_job(attributes, verdict):
-    assert ads.standing(slot("CUDA0", **attributes), [], GPUS).verdict is verdict
+    assert ads.job_state(slot("CUDA0", **attributes), [], GPUS).verdict is verdict
 
 
 def test_the_slot_on_a_starters_command_line():

@@ -11,11 +11,12 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from gpufence import paths, store
 from gpufence.errors import RefusedError
-from gpufence.ledger import Ledger
 from gpufence.ledger.waiters import Admitted, Ended, Evicting, Refused, Waiter
+from gpufence.ledger.writable import WritableLedger
 from gpufence.model import Cgroup, Holder, Lease, ProcessId, Quarantine, State
 
 from .gpus import GPUS
+from .queues import advance
 
 OVERTIME, LONGEST_WAIT, GRACE = 3, 20, 5
 ANY_GPU = st.sampled_from(GPUS)
@@ -35,11 +36,11 @@ class Node(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.directory = tempfile.TemporaryDirectory()
+        self.directory = tempfile.TemporaryDirectory(dir="/dev/shm")
         files = {name: Path(self.directory.name, name) for name in ("LEDGER", "LEASED_CGROUPS")}
         self.patch = mock.patch.multiple(paths, **files)
         self.patch.start()
-        self.ledger = Ledger()
+        self.ledger = WritableLedger()
         store.save_ledger(self.ledger)
         self.now = 0
         self.numbers = itertools.count(1)
@@ -56,7 +57,7 @@ class Node(RuleBasedStateMachine):
     def serve(self):
         """The daemon saves before it answers."""
         before = list(self.unanswered)
-        decisions = self.ledger.advance(self.now, enforcing=True)
+        decisions = advance(self.ledger, self.now)
         store.save_ledger(self.ledger)
         for decision in decisions:
             match decision:
@@ -182,9 +183,10 @@ class Node(RuleBasedStateMachine):
     @rule(unsaved_decisions=st.booleans())
     def crash(self, unsaved_decisions=False):
         if unsaved_decisions:
-            self.ledger.advance(self.now + LONGEST_WAIT, enforcing=True)
+            advance(self.ledger, self.now + LONGEST_WAIT)
         self.unanswered = []  # each sees its connection close
-        self.ledger = store.load_ledger()
+        stored = store.load_ledger()
+        self.ledger = WritableLedger(stored, stored.quarantines)
         for gpu in self.by_admin:
             self.ledger.quarantine(Quarantine(gpu, "test", by_admin=True))
 

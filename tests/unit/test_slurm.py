@@ -13,9 +13,8 @@ from gpufence.errors import SchedulerError, UnusableGpuError
 from gpufence.model import Gpu
 from gpufence.node import inventory
 from gpufence.schedulers.installed import hook_path
-from gpufence.schedulers.slurm import controller, gres, hostlist, integrate
+from gpufence.schedulers.slurm import books, controller, gres, hostlist, integrate
 from gpufence.schedulers.slurm.controller import Record, Use
-from gpufence.verify import slurm as books
 from gpufence_hooks.slurm import HOOKS, SlurmError
 from gpufence_hooks.slurm.conf import Conf
 from gpufence_hooks.slurm.drains import NodeState

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpufence import paths, trail
-from gpufence.daemon.ration import RecordRation
+from gpufence.daemon.rate_limit import RecordLimit
 from gpufence.errors import GpufenceError
 from gpufence.trail import history, reader, times
 
@@ -85,8 +85,8 @@ def test_damaged_lines_are_counted_and_passed_over(tmp_path, monkeypatch, capsys
 def test_a_ration_refills_and_many_uids_do_not_multiply_it(monkeypatch):
     clock = [1000.0]
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    ration = RecordRation()
-    assert sum(ration.allows("alice") for _ in range(100)) == 20 and ration.allows("bob")
+    limit = RecordLimit()
+    assert sum(limit.allows("alice") for _ in range(100)) == 20 and limit.allows("bob")
     clock[0] += 120
-    assert sum(ration.allows("alice") for _ in range(100)) == 2
-    assert sum(map(ration.allows, range(10_000))) < 200
+    assert sum(limit.allows("alice") for _ in range(100)) == 2
+    assert sum(map(limit.allows, range(10_000))) < 200

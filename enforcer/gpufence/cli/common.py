@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from .. import client, protocol
+from .. import client, protocol, schedulers
 from ..errors import GpufenceError, printable
 
 JSON_FORMAT = 1
@@ -28,10 +28,10 @@ def answer(as_json: bool, document: dict[str, Any], lines: Iterable[str]) -> Non
         click.echo("".join(f"{printable(line)}\n" for line in lines), nl=False)
 
 
-def tell_slurm() -> None:
-    from ..schedulers.slurm.prompt import drain_or_resume
-
-    drain_or_resume()
+def tell_schedulers() -> None:
+    """Call it after a change of the mode or of a quarantine."""
+    for admin in schedulers.all_admins():
+        admin.after_change()
 
 
 def _completing(

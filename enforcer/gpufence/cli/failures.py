@@ -20,6 +20,8 @@ def _fail_on_usage(error: click.UsageError, ctx: click.Context, code: int) -> No
 
 
 class Group(click.Group):
+    """The top command, which reports an unknown subcommand in one line."""
+
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         try:
             return super().resolve_command(ctx, args)
@@ -28,6 +30,8 @@ class Group(click.Group):
 
 
 class Command(click.Command):
+    """A command whose errors are one line and an exit code."""
+
     failure_code = 1
     usage_code = 2
 
@@ -51,13 +55,13 @@ class Command(click.Command):
 
 
 class Check(Command):
-    """Its 1 means a finding."""
+    """A command for which exit code 1 means a finding, and 3 a failure."""
 
     failure_code = 3
 
 
 class Launcher(Command):
-    """As with env and timeout, any lower code could be the command's own."""
+    """A command that runs another. It fails with 125, as env does, to leave lower codes free."""
 
     failure_code = usage_code = 125
     allow_interspersed_args = False

@@ -1,6 +1,7 @@
 """The command that looks back."""
 
 import contextlib
+import functools
 import os
 import time
 
@@ -54,6 +55,7 @@ def log(
     from dataclasses import asdict
 
     from .. import trail
+    from ..node.exemptions import existing_users
     from ..trail import Record, history, reader
     from ..verify import read_gpus
     from .views import log as view
@@ -68,11 +70,15 @@ def log(
         client.ask(protocol.FlushLog(), _FLUSH_SECONDS)
     concerns_gpu = None if gpu is None else reader.concerning(gpu, read_gpus())
 
+    uids_of = functools.cache(lambda name: existing_users([name]))
+
     def is_wanted(record: Record) -> bool:
         is_job = job in (None, record.get("job")) or str(record.get("job")).startswith(
             (f"{job}@", f"{job}.")
         )
         is_user = user in (None, record.get("user"), str(record.get("uid")))
+        if not is_user and user and record.get("user") == str(record.get("uid")):
+            is_user = record["uid"] == uids_of(user).get(user)  # the directory was slow to name it
         return is_job and is_user and (not concerns_gpu or concerns_gpu(record))
 
     first = next(reader.read(), None)

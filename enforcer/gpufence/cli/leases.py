@@ -7,7 +7,7 @@ import click
 
 from .. import client, protocol
 from ..errors import warn
-from .common import answer, complete_gpu, complete_lease, json_option, print_json, tell_slurm
+from .common import answer, complete_gpu, complete_lease, json_option, print_json, tell_schedulers
 from .failures import Command, Launcher, fail
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -114,7 +114,7 @@ def quarantine(gpu: str, reason: str, as_json: bool) -> None:
     answer(as_json, reply, lines)
     if reply["no_effect_because"]:
         warn(f"the quarantine has no effect while {reply['no_effect_because']}")
-    tell_slurm()
+    tell_schedulers()
 
 
 @click.command(cls=Command)
@@ -130,4 +130,4 @@ def resume(gpu: str, as_json: bool) -> None:
     answer(as_json, reply, [] if reply["stays_because"] else [f"{reply['gpu']} {outcome}."])
     if reply["stays_because"]:
         fail(f"{reply['gpu']} stays quarantined: {reply['stays_because']}", 1)
-    tell_slurm()
+    tell_schedulers()

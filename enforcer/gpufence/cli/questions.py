@@ -15,14 +15,12 @@ from .common import complete_lease, json_option, print_json
 from .failures import Check, Command, fail
 
 if TYPE_CHECKING:
-    from ..verify import Outcome
-
-_STATUS_SECONDS = 3 * protocol.HEARTBEAT_SECONDS
+    from ..findings import Outcome
 
 
 def _ask_status() -> protocol.Reply:
     try:
-        return client.ask(protocol.Status(), _STATUS_SECONDS)
+        return client.ask(protocol.Status())
     except DaemonDownError as error:
         from ..verify import guard_state
 

@@ -1,17 +1,14 @@
 """Commands that set a node up, and switch gpufence on and off."""
 
-import importlib
 import sys
 from pathlib import Path
 
 import click
 
-from .. import client, paths, protocol
+from .. import client, paths, protocol, schedulers
 from ..errors import warn
-from .common import answer, json_option, print_json, tell_slurm
+from .common import answer, json_option, print_json, tell_schedulers
 from .failures import Command
-
-_RECONFIGURE = {"htcondor": "condor_reconfig", "slurm": "scontrol reconfigure"}
 
 
 @click.command(cls=Command)
@@ -34,11 +31,15 @@ def daemon(file: Path | None, check: bool) -> None:
     if check:
         print_json(config.as_table(config.load(file or paths.CONFIG)))
         return
-    from ..daemon import run
+    from ..daemon.main import run
     from ..trail import journal
 
-    logging.basicConfig(level=logging.INFO, handlers=[journal.Handler()])
-    run(file.absolute() if file else paths.CONFIG)
+    handler = journal.Handler()
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    try:
+        run(file.absolute() if file else paths.CONFIG)
+    finally:
+        handler.flush()  # so that the cause of a failure is the last line
 
 
 @click.command(cls=Command)
@@ -53,14 +54,14 @@ def reload(as_json: bool) -> None:
     answer(as_json, reply, lines)
     for warning in reply["warnings"]:
         warn(warning)
-    tell_slurm()
+    tell_schedulers()
 
 
 @click.command(cls=Command)
 @json_option
 def disarm(as_json: bool) -> None:
     """Remove the guard until the daemon next starts. Signals no job."""
-    from ..disarm import disarm, put_gpus_back_online
+    from ..disarm import disarm
 
     was_armed, renumbered = disarm()
     lines = ["The guard is removed." if was_armed else "No guard was armed."]
@@ -73,12 +74,12 @@ def disarm(as_json: bool) -> None:
     answer(
         as_json, {"was_armed": was_armed, "renumbered": [each.name for each in renumbered]}, lines
     )
-    put_gpus_back_online()
-    tell_slurm()
+    for admin in schedulers.all_admins():
+        admin.after_disarm()
 
 
 @click.command(cls=Command)
-@click.argument("scheduler", type=click.Choice(["htcondor", "slurm"]))
+@click.argument("scheduler", type=click.Choice(schedulers.names()))
 @click.option("--write", is_flag=True, help="Install or update the lines, each file in one step.")
 @click.option("--check", is_flag=True, help="Change nothing, and exit 1 if --write would.")
 @click.option(
@@ -96,16 +97,16 @@ def integrate(scheduler: str, write: bool, check: bool, file: Path | None, as_js
         raise click.UsageError("give --write or --check, not both")
     if file and not (write or check):
         raise click.UsageError("--file goes with --write or --check")
-    module = importlib.import_module(f"..schedulers.{scheduler}.integrate", __package__)
-    found = module.update(file and file.absolute(), write) if write or check else module.integrate()
-    document = {"configuration": found.configuration, "warnings": found.warnings}
+    admin = schedulers.admin(scheduler)
+    found = admin.update_lines(file and file.absolute(), write) if write or check else admin.lines()
+    document: dict[str, object] = {"configuration": found.configuration, "warnings": found.warnings}
     if write or check:
         document |= {"changed": bool(found.changed), "file": str(found.file)}
         names = ", ".join(map(str, found.changed))
         if not found.changed:
             line = f"unchanged: {found.file} has gpufence's lines"
         elif write:
-            line = f"changed: {names}; now run: {_RECONFIGURE[scheduler]}"
+            line = f"changed: {names}; now run: {admin.reconfigure_command}"
         else:
             line = f"differs: {names}; run: gpufence integrate {scheduler} --write"
         answer(

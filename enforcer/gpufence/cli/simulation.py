@@ -34,6 +34,6 @@ def sim(gpus: int | None, kind: str, no_daemon: bool, command: tuple[str, ...]) 
 def demo() -> None:
     """Show the guard at work on a simulated node. Needs root, and no GPU."""
     from ..sim import demo, machines, node
-    from . import narration
+    from . import demo_output
 
-    sys.exit(node.simulate(machines.plain(demo.GPUS), narration.present))
+    sys.exit(node.simulate(machines.plain(demo.GPUS), demo_output.present))

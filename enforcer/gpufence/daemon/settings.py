@@ -1,107 +1,108 @@
 """Puts the configuration into force: at the start, and again on a reload."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
 
 from .. import config, paths, store
+from ..background import SlowCall, in_thread
 from ..config import Config
 from ..errors import ConfigError, GpufenceError, NodeError, describe
+from ..findings import some
 from ..node.cgroups import Hierarchy
 from ..node.exemptions import doubts
-from .chronicle import chronicle
-from .denials import DenialLog
-from .handover import Handovers
-from .inspector import Inspector
-from .keeper import Keeper
-from .users import ExemptUsers
+from .audit.denials import DenialLog
+from .audit.log import AuditLog
+from .leases.holders import HolderScans
+from .leases.state import LeaseState
+from .watch.exempt_users import ExemptUsers
+
+_FIRST_LOOKUP_SECONDS = 1
+_LOOKUP_SECONDS = 5
+_FILE_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
 
-class Adopts(Protocol):
-    async def start(self, node_was_open: bool) -> None:
-        """Finds the jobs that are already running, before enforcement begins."""
-
-
 class Settings:
+    """Changes the mode and the exemptions so that no GPU opens, or closes, by mistake."""
+
     def __init__(
         self,
         file: Path,
         hierarchy: Hierarchy,
-        keeper: Keeper,
-        handovers: Handovers,
-        inspector: Inspector,
-        adoptions: Sequence[Adopts],
+        state: LeaseState,
+        scans: HolderScans,
+        exempt_users: ExemptUsers,
+        adopters: Sequence[Callable[[bool], Awaitable[None]]],
         denials: DenialLog,
+        audit_log: AuditLog,
     ) -> None:
+        """Each adopter finds jobs that already run. It is told whether the node was open."""
         self.file = file
         self._hierarchy = hierarchy
-        self._keeper = keeper
-        self._handovers = handovers
-        self._inspector = inspector
-        self._adoptions = adoptions
+        self._state = state
+        self._scans = scans
+        self._exempt_users = exempt_users
+        self._adopters = adopters
         self._denials = denials
-        self._users = ExemptUsers(keeper.config.exempt_users)
+        self._audit_log = audit_log
+        self._reading = SlowCall(self._read)
         self._one_at_a_time = asyncio.Lock()
 
-    async def start(self, node_was_open: bool) -> None:
+    async def start(self, node_was_open: bool, after_change: Callable[[], None]) -> None:
         """Arms the guard, or raises."""
-        await self.resolve_users()
+        await self.follow_users(_FIRST_LOOKUP_SECONDS)
         await self._adopt(node_was_open)
-        self._keeper.start()
-        await self._close_node()
+        with self._state.paused():
+            self._state.start(after_change)
+            await self._close_node()
 
-    async def resolve_users(self) -> None:
-        """While the directory service hangs, the last answer stands."""
-        async with self._one_at_a_time:
-            if (uids := await self._users.resolve()) is not None:
-                self._keeper.exempt_uids = uids
+    async def follow_users(self, seconds: float = _LOOKUP_SECONDS) -> None:
+        """Asks the directory about the exempt users, and puts its answers so far into force."""
+        await self._exempt_users.refresh(self._state.config.exempt_users, seconds)
+        self._state.exempt(self._exempt_users.uids(self._state.config.exempt_users))
 
     async def reload(self) -> list[str]:
-        """Returns the settings that changed. A file with a fault changes nothing."""
+        """Returns the settings that changed. Settings that cannot be applied change nothing."""
         async with self._one_at_a_time:
+            old = self._state.config
             try:
-                old, new = self._keeper.config, self._read()
-                if new.amd_gpus != old.amd_gpus:
-                    # Jobs on a GPU that was not fenced have no lease, and would lose it.
-                    raise ConfigError("to change amd_gpus, drain the node and restart the daemon")
-                users = ExemptUsers(new.exempt_users)
-                if (uids := await users.resolve()) is None:
-                    raise ConfigError("the user directory gives no answer about exempt_users")
+                new = await in_thread(self._read)
+                await self._check(old, new)
+                await self._denials.report()  # under the mode in which they were counted
+                # Whoever the old settings let in may still hold a GPU, so grants wait for the scan.
+                with self._state.paused():
+                    try:
+                        await self._switch(old, new)
+                    finally:
+                        await self._close_node()
             except ConfigError as error:
                 log.error("not reloaded: %s", error)
                 raise ConfigError(f"{error}; nothing has changed") from error
-            changes = config.changes(old, new)
-            await self._denials.report()  # under the mode in which they were counted
-            # Whoever the old settings let in may still hold a GPU, so grants wait for the scan.
-            with self._handovers.paused():
-                await self._change_mode(old, new)
-                self._users, self._keeper.exempt_uids, self._keeper.config = users, uids, new
-                chronicle.megabytes = new.log_megabytes
-                message = f"reloaded {self.file}: {', '.join(changes) or 'no change'}"
-                chronicle.record("reload", message, mode=new.mode, changes=changes)
-                try:
-                    self._keeper.commit()
-                except (GpufenceError, OSError) as error:
-                    problem = "the new settings stand, and reach the kernel once this ends"
-                    raise NodeError(f"{problem}: {describe(error)}") from error
-                finally:
-                    await self._close_node()
-            return changes
+            return config.changes(old, new)
 
     def warnings(self) -> list[str]:
-        return doubts(self._keeper.config, self._users.missing, self._hierarchy)
+        users = self._exempt_users
+        found = doubts(self._state.config, users.missing, self._hierarchy)
+        if users.unanswered:
+            found.append(f"the user directory gives no answer about {some(users.unanswered)}")
+        for name in users.vanished:
+            found.append(f"the user directory no longer lists {name}, whose uid stays exempt")
+        return found
 
-    def unloaded(self) -> list[str]:
+    async def unloaded(self) -> list[str]:
         """Warns of a file that no longer says what is in force."""
         try:
-            changes = config.changes(self._keeper.config, self._read())
+            on_file = await self._reading.result(_FILE_SECONDS)
+        except asyncio.TimeoutError:
+            return [f"{self.file} cannot be read just now"]
         except GpufenceError as error:
             return [f"the daemon would not start again: {describe(error)}"]
+        changes = config.changes(self._state.config, on_file)
         waiting = f"{self.file} has {', '.join(changes)}, which waits for: gpufence reload"
         return [waiting] if changes else []
 
@@ -110,26 +111,71 @@ class Settings:
             raise ConfigError(f"{self.file} is gone")
         return config.load(self.file)
 
+    async def _check(self, old: Config, new: Config) -> None:
+        if new.amd_gpus != old.amd_gpus:
+            # Jobs on a GPU that was not fenced have no lease, and would lose it.
+            raise ConfigError("to change amd_gpus, drain the node and restart the daemon")
+        # Only a reload that would newly rely on a name waits for it. A switch to audit never does.
+        relied_on = old.exempt_users if old.mode == "enforce" else ()
+        names = [name for name in new.exempt_users if name not in relied_on]
+        if new.mode == "enforce" and (unanswered := await self._exempt_users.ask_about(names)):
+            raise ConfigError(f"the user directory gives no answer about {some(unanswered)}")
+
+    async def _switch(self, old: Config, new: Config) -> None:
+        try:
+            await self._change_mode(old, new)
+            self._configure(new)
+        except (GpufenceError, OSError) as error:
+            if self._go_back_to(old):
+                raise ConfigError(
+                    f"the new settings cannot be applied: {describe(error)}"
+                ) from error
+            # The old settings fail too, so the new ones are not the cause.
+            with contextlib.suppress(GpufenceError, OSError):
+                self._write_mode(new.mode)
+                self._configure(new)
+            self._record(old, new)
+            problem = "the new settings stand, and reach the kernel once this ends"
+            raise NodeError(f"{problem}: {describe(error)}") from error
+        self._record(old, new)
+
     async def _change_mode(self, old: Config, new: Config) -> None:
         if new.mode == old.mode or store.is_disarmed():
             return
         store.write_mode(new.mode)  # first, so that no hook passes a job through unadopted
         if new.mode == "enforce":
-            try:
-                await self._adopt(node_was_open=True)
-            except BaseException:
-                store.write_mode(old.mode)
-                raise
+            await self._adopt(node_was_open=True)
         else:
             # Before any exemption goes, or its owner would be denied in between.
-            self._keeper.config = replace(old, mode=new.mode)
-            self._keeper.commit()
+            self._configure(replace(old, mode=new.mode))
+
+    def _go_back_to(self, old: Config) -> bool:
+        """Returns whether the old settings reach the kernel."""
+        try:
+            self._write_mode(old.mode)
+            self._configure(old)
+        except (GpufenceError, OSError):
+            return False
+        return True
+
+    def _write_mode(self, mode: str) -> None:
+        if not store.is_disarmed():
+            store.write_mode(mode)
+
+    def _configure(self, new: Config) -> None:
+        self._audit_log.writer.megabytes = new.log_megabytes
+        self._state.configure(new, self._exempt_users.uids(new.exempt_users))
+
+    def _record(self, old: Config, new: Config) -> None:
+        changes = config.changes(old, new)
+        message = f"reloaded {self.file}: {', '.join(changes) or 'no change'}"
+        self._audit_log.record("reload", message, mode=new.mode, changes=changes)
 
     async def _adopt(self, node_was_open: bool) -> None:
-        for adoption in self._adoptions:
-            await adoption.start(node_was_open)
+        for adopt in self._adopters:
+            await adopt(node_was_open)
 
     async def _close_node(self) -> None:
-        if self._keeper.enforcing:
+        if self._state.enforcing:
             paths.UNFENCED.unlink(missing_ok=True)
-        await self._inspector.start()
+        await self._scans.first_scan()

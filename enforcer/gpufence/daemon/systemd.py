@@ -9,6 +9,8 @@ _BEATS_PER_PERIOD = 4
 
 
 class ServiceManager:
+    """Speaks systemd's notification protocol, if systemd has started us."""
+
     def __init__(self) -> None:
         # Taken out of the environment, which the schedulers' tools inherit.
         address = os.environ.pop("NOTIFY_SOCKET", "")

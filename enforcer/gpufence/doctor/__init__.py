@@ -5,24 +5,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from .. import schedulers
 from ..errors import GpufenceError, describe
-from ..verify import Finding, Outcome
-from . import driver, exemptions, htcondor, service, slurm, system
-from .site import Site
-
-# The schedulers come first: they tell the later checks where jobs run.
-_CHECKS: dict[str, Callable[[Site], Iterable[Finding]]] = {
-    "kernel": system.check,
-    "driver": driver.check,
-    "HTCondor": htcondor.check,
-    "Slurm": slurm.check,
-    "daemon": service.check,
-    "exemptions": exemptions.check,
-}
+from ..findings import Finding, Outcome
+from ..site import Site
+from . import driver, exemptions, service, system
 
 
 @dataclass
 class Diagnosis(Outcome):
+    """The findings, and a line on what was seen of each topic."""
+
     seen: dict[str, str] = field(default_factory=dict)
     mode: str | None = None
 
@@ -35,7 +28,15 @@ def diagnose() -> Diagnosis:
     diagnosis = Diagnosis(seen=site.seen, mode=site.mode)
     if os.geteuid() != 0:
         diagnosis.unchecked.append("only root can check bpf(2), the guard and the GPUs' holders")
-    for topic, check in _CHECKS.items():
+    # The schedulers come before the daemon and the exemptions, which need to know where jobs run.
+    checks: dict[str, Callable[[Site], Iterable[Finding]]] = {
+        "kernel": system.check,
+        "driver": driver.check,
+        **{admin.title: admin.check for admin in schedulers.all_admins()},
+        "daemon": service.check,
+        "exemptions": exemptions.check,
+    }
+    for topic, check in checks.items():
         try:
             for finding in check(site):
                 diagnosis.found.append(finding)

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterator
 
-from ..verify import Finding, hardware, note, some
-from .site import Site
+from ..findings import Finding, note, some
+from ..site import Site
+from ..verify import hardware
 
 
 def check(site: Site) -> Iterator[Finding]:
@@ -20,7 +21,7 @@ def check(site: Site) -> Iterator[Finding]:
     yield from hardware.notes(site.survey, site.gpus)
     nvidia = [gpu for gpu in whole if not gpu.amd and not gpu.problem]
     if missing := [gpu.device for gpu in nvidia if gpu.device and not os.path.exists(gpu.device)]:
-        message = f"the driver has not yet made {some(missing)}, and slurmd waits for such files"
+        message = f"the driver has not yet made {some(missing)}, and a scheduler may wait for them"
         yield note("no-device-file", message, "systemctl enable --now nvidia-persistenced")
     asleep = {gpu.address for gpu in site.nameless_gpus}
     if nameless := [str(gpu) for gpu in nvidia if gpu.address in asleep]:

@@ -9,18 +9,17 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from .. import store, trail
+from .. import schedulers, store, trail
 from ..config import Config
+from ..findings import Finding, note, some
 from ..ledger import Ledger
 from ..model import Cgroup, ProcessId, is_within
 from ..node import exemptions, processes
 from ..node.cgroups import Hierarchy
 from ..node.scans import scan_once
-from ..schedulers.htcondor import starters
-from ..schedulers.slurm import steps
+from ..site import Site
 from ..trail import reader
-from ..verify import Finding, files_of, note, some
-from .site import Site
+from ..verify import files_of
 
 _LOGINS = "/user.slice"
 _FIRST_PERSON, _NOBODY = 1000, 65534
@@ -86,17 +85,21 @@ def _cgroup(
 
     if home := next((each for each in homes if is_within(each, exempt)), None):
         yield escapable(f"{homes[home]} in {home}")
-    elif steps.SCOPE in path or any(is_within(path, h) for h in site.job_homes if h != "/"):
+    elif _is_a_schedulers(path) or any(is_within(path, h) for h in site.job_homes if h != "/"):
         yield escapable("it belongs to the scheduler")
     elif is_within(_LOGINS, exempt) or is_within(exempt, _LOGINS):
         yield escapable("by ssh, cron or systemd-run --user", is_note=not site.schedulers)
     elif not exemptions.existing_cgroups(hierarchy, [path]):
-        if exempt != site.docker_cgroup:  # the first container makes it
+        if exempt not in site.awaited_cgroups:
             yield note("unknown-exemption", f"the exempt cgroup {path} does not exist now", without)
     else:
         status = (hierarchy.directory(path) / "cgroup.procs").stat()
         if status.st_uid or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             yield escapable("it is delegated to a user")
+
+
+def _is_a_schedulers(cgroup_path: str) -> bool:
+    return any(admin.manages(cgroup_path) for admin in schedulers.all_admins())
 
 
 def _is_person(uid: int) -> bool:
@@ -118,7 +121,7 @@ def _losers(
     found = [each for each in found if not any(c.contains(each.cgroup) for c in cgroups)]
 
     def service(loser: _Loser) -> str | None:
-        """Never one in which people's code runs: that would open every GPU to them."""
+        """The service's cgroup, unless people's code runs there: that would open every GPU."""
         path = None if _is_person(loser.uid) else _service_of(loser.cgroup)
         return None if not path or any(is_within(home, path) for home in homes) else path
 
@@ -147,15 +150,16 @@ def _service_of(cgroup: str) -> str | None:
 
 
 def _running_losers(site: Site, exempt: set[int]) -> Iterator[_Loser]:
-    ledger = store.load_ledger() or Ledger()
+    assert site.hierarchy
+    ledger, jobs = store.load_ledger() or Ledger(), schedulers.all_jobs(site.hierarchy).values()
     for process, files in _gpu_users(site).items():
         with contextlib.suppress(OSError):
             uids, path = processes.credentials(process).uids, processes.cgroup_path(process)
-            is_job = any(lease.covers(path) for lease in ledger) or steps.SCOPE in path
+            is_job = any(lease.covers(path) for lease in ledger) or _is_a_schedulers(path)
             # Anyone can give a program a service's name.
             if exempt >= {uids[0], uids[3]} or is_job or (not files and _is_person(uids[0])):
                 continue
-            if not starters.starter_above(process):
+            if not any(each.owner_of(process) for each in jobs):
                 does = f"holds {some(files)}" if files else "needs GPUs"
                 yield _Loser(uids[0], path, f"{processes.describe(process)} {does}, in {path}")
 
@@ -174,7 +178,7 @@ def _recorded_losers(exempt: set[int]) -> Iterator[_Loser]:
 
 
 def _gpu_users(site: Site) -> dict[ProcessId, list[str]]:
-    """Each with the files that it holds."""
+    """Maps each process that needs a GPU to the device files that it holds."""
     if not site.gpus:
         return {}
     found: dict[ProcessId, list[str]] = {}

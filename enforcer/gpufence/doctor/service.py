@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from .. import paths, store
 from ..fence import kernel
+from ..findings import Finding, note
 from ..node import mounts
-from ..verify import Finding, note
-from .site import Site
+from ..site import Site
 
 _START = "systemctl enable --now gpufence   # or: gpufence daemon"
 

@@ -8,13 +8,11 @@ from pathlib import Path
 from .. import paths
 from ..errors import NodeError
 from ..fence import has_bpffs, kernel
-from ..verify import Finding, note
-from .site import Site
+from ..findings import Finding, note
+from ..site import UNIFIED, Site
 
 _OLDEST_KERNEL = (5, 10)
 _CAPABILITIES = {"CAP_NET_ADMIN": 12, "CAP_SYS_ADMIN": 21, "CAP_PERFMON": 38, "CAP_BPF": 39}
-_USUAL_MOUNT = Path("/sys/fs/cgroup")
-_UNIFIED = "systemd.unified_cgroup_hierarchy=1   # on the kernel's command line; then reboot"
 _NEWER_KERNEL = "boot Linux 5.10 or newer, built with CONFIG_CGROUP_BPF and CONFIG_DEBUG_INFO_BTF"
 
 
@@ -24,7 +22,7 @@ def check(site: Site) -> Iterator[Finding]:
     if tuple(map(int, re.findall(r"\d+", release)[:2])) < _OLDEST_KERNEL:
         yield Finding("old-kernel", f"Linux {release} is older than 5.10", _NEWER_KERNEL)
     if site.hierarchy is None:
-        yield Finding("no-cgroup2", "cgroup v2 is not mounted", _UNIFIED)
+        yield Finding("no-cgroup2", "cgroup v2 is not mounted", UNIFIED)
     else:
         site.seen["kernel"] += f", cgroup v2 on {site.hierarchy.root}"
     if not has_bpffs():
@@ -33,12 +31,6 @@ def check(site: Site) -> Iterator[Finding]:
         yield Finding("no-bpffs", message, f"mount -t bpf bpf {bpffs}")
     if site.is_root:
         yield from _bpf(site)
-
-
-def hybrid_cgroups(site: Site, scheduler: str) -> Iterator[Finding]:
-    if site.hierarchy and site.hierarchy.root != _USUAL_MOUNT:
-        message = f"{_USUAL_MOUNT} holds cgroup v1, so {scheduler} gives jobs no cgroup v2 to lease"
-        yield Finding("hybrid-cgroups", message, _UNIFIED)
 
 
 def _bpf(site: Site) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""Makes the guard say what the ledger says. The only package that talks to gpufence_bpf."""
+"""The guard in the kernel. This is the only package that talks to gpufence_bpf."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -6,14 +6,12 @@ from typing import NamedTuple
 
 from gpufence_bpf import features, guard, maps
 from gpufence_bpf.errors import BpfError
-from gpufence_bpf.program import MAX_LEVELS, DeviceRange, Policy
+from gpufence_bpf.program import MAX_LEVELS
 
 from .. import paths
 from ..errors import NodeError
-from ..model import Lease
 from ..node import mounts
 from ..node.cgroups import Hierarchy
-from .loaded import Loaded
 from .rules import Exemptions, Rules
 
 # The rest is room for the levels above our cgroup namespace, which we cannot count.
@@ -21,6 +19,8 @@ MAX_LEASE_DEPTH = MAX_LEVELS // 2
 
 
 class Denial(NamedTuple):
+    """The key under which the guard counts a denied open."""
+
     cgroup_id: int
     major: int
     minor: int
@@ -40,6 +40,8 @@ def has_bpffs() -> bool:
 
 
 class Fence:
+    """Reads the guard's state and its counts of denials. FenceWriter changes its rules."""
+
     @as_node_error()
     def __init__(self, hierarchy: Hierarchy) -> None:
         bpffs = paths.PINS.parent
@@ -48,7 +50,6 @@ class Fence:
             raise NodeError(f"no bpffs is mounted on {bpffs}; run: mount -t bpf bpf {bpffs}")
         self._guard = guard.Guard(paths.PINS, hierarchy.root)
         self._features: features.Features | None = None
-        self._loaded: Loaded | None = None
 
     @property
     @as_node_error()
@@ -84,48 +85,6 @@ class Fence:
         return self._guard.map_ids
 
     @as_node_error()
-    def arm(self, fenced: Iterable[tuple[int, int, int]], audit: bool) -> None:
-        """Cheap when the right program is already attached and pinned."""
-        policy = Policy(tuple(DeviceRange(*each) for each in fenced), audit)
-        if self._loaded == Loaded(self.program_id or 0, policy):
-            self._guard.pin()
-            return
-        self._features = self._features or features.detect()
-        self._loaded = Loaded(self._guard.arm(policy, self._features), policy)
-        self._loaded.save()
-
-    @as_node_error()
-    def detach(self) -> None:
-        self._guard.detach()
-
-    @as_node_error()
-    def apply(self, leases: Iterable[Lease], exemptions: Exemptions, only_revoke: bool) -> None:
-        """Writes only the difference, so what stays allowed is never denied in between."""
-        wanted = Rules.of(list(leases), exemptions)
-        # Every step must leave a safe state: a cgroup is marked before it gets its grants, and
-        # loses them before its mark.
-        steps = [
-            (self._guard.map(maps.LEASED), _as_keys(wanted.leased)),
-            (self._guard.map(maps.WATCHED), _as_keys(wanted.watched)),
-            (self._guard.map(maps.EXEMPT_UIDS), _as_keys(exemptions.uids)),
-            (self._guard.map(maps.EXEMPT_CGROUPS), _as_keys(exemptions.cgroup_ids)),
-        ]
-        grants = self._guard.map(maps.GRANTS)
-        granted = grants.keys()
-        grants.discard(granted - wanted.grants)
-        if only_revoke:
-            return
-        changes = [(table, table.keys(), keys) for table, keys in steps]
-        # All that comes before any that goes: an exemption can move from a user to a cgroup.
-        try:
-            for table, present, keys in changes:
-                table.add(keys - present)
-        finally:
-            for table, present, keys in changes:
-                table.discard(present - keys)
-        grants.add(wanted.grants - granted)
-
-    @as_node_error()
     def rules(self) -> Rules:
         def ids(spec: maps.MapSpec) -> frozenset[int]:
             return frozenset(key[0] for key in self._guard.map(spec).keys())
@@ -148,7 +107,3 @@ class Fence:
 def remove_guard() -> bool:
     """Returns whether there was one."""
     return guard.remove(paths.PINS)
-
-
-def _as_keys(ids: Iterable[int]) -> set[maps.Key]:
-    return {(each,) for each in ids}

@@ -19,6 +19,8 @@ from .rules import Rules
 
 
 class Program(NamedTuple):
+    """A device program that is in effect for some cgroup."""
+
     id: int
     name: str
     map_ids: frozenset[int]
@@ -31,6 +33,8 @@ class Program(NamedTuple):
 
 
 class GuardState(NamedTuple):
+    """The guard as the kernel has it."""
+
     rules: Rules | None = None  # None unless a guard of ours is in force
     program_id: int | None = None
     loaded: Loaded | None = None
@@ -38,6 +42,8 @@ class GuardState(NamedTuple):
 
 
 class Abilities(NamedTuple):
+    """What this kernel lets the guard do."""
+
     walks_ancestors: bool
     cannot_read_because: str | None
 
@@ -57,7 +63,7 @@ def abilities() -> Abilities:
 
 @as_node_error()
 def programs_for(hierarchy: Hierarchy, path: str) -> list[Program]:
-    """Those that run for a cgroup, from the root down."""
+    """Lists the device programs that run for a cgroup, from the root down."""
     places: dict[int, tuple[str | None, bool]] = {}
     for ancestor in lineage(path):
         with closing(os.open(hierarchy.directory(ancestor), os.O_DIRECTORY)) as fd:

@@ -14,6 +14,8 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class Loaded:
+    """Which program the daemon gave the guard, and what that fences."""
+
     program_id: int
     policy: Policy
 

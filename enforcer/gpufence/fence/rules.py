@@ -21,11 +21,13 @@ class Rule(Enum):
 
 @dataclass(frozen=True)
 class Exemptions:
+    """The uids and the cgroups that may open every GPU outside a lease."""
+
     uids: frozenset[int]
     cgroup_ids: frozenset[int]
 
     def rule(self, cgroup_ids: Collection[int], uids: Iterable[int]) -> Rule | None:
-        """For a process with these cgroups above it, and this real and filesystem uid."""
+        """Which exemption applies to a process with these cgroups, real uid and filesystem uid."""
         if not self.cgroup_ids.isdisjoint(cgroup_ids):
             return Rule.EXEMPT_CGROUP
         return Rule.EXEMPT_USER if self.uids.issuperset(uids) else None

@@ -7,17 +7,10 @@ one step, and stay when the package has gone.
 import compileall
 import contextlib
 import re
-import shlex
 import shutil
 from pathlib import Path
 
-from gpufence_hooks import CRON_OPTION, HTCONDOR_WRAPPER, SITE_WRAPPER_VARIABLE
-from gpufence_hooks import slurm as slurm_hooks
-from gpufence_hooks.slurm import SlurmError, slurmd
-from gpufence_hooks.slurm.chain import site_programs
-from gpufence_hooks.slurm.conf import Conf
-
-from .. import files, store
+from .. import files, schedulers, store
 from ..errors import NodeError, warn
 from . import removal, units
 
@@ -27,25 +20,10 @@ LINKS = Path("/usr/libexec/gpufence")
 
 _SPARES = LINKS / ".stand-ins"  # for a removal in which none of our code can run
 _NEVER_IMPORTED = re.compile(r"/(pygments|markdown_it|mdurl)/")
-_STAND_IN = """#!/bin/sh
-# gpufence has been removed, and this only passes jobs through. Delete it once the scheduler has
-# loaded a configuration without gpufence's lines.
-"""
-_WRAPPER = f"""if [ "$1" = {CRON_OPTION} ]; then
-	printf 'GpufenceReady = true\\nGpufenceMode = "removed"\\nGpufencePausedUsers = ""\\n'
-	echo '- update:true'
-	exec sleep 10
-fi
-if [ -n "${SITE_WRAPPER_VARIABLE}" ]; then
-	set -- "${SITE_WRAPPER_VARIABLE}" "$@"
-	unset {SITE_WRAPPER_VARIABLE}
-fi
-exec "$@"
-"""
 
 
 def installed() -> None:
-    """After an upgrade too. It starts nothing that was not running."""
+    """Finishes an installation or an upgrade. It starts nothing that was not running."""
     _drop_bytecode(orphans_only=True)
     # The daemon's sandbox cannot write here, and neither can a user.
     compileall.compile_dir(LIBRARIES, quiet=2, rx=_NEVER_IMPORTED)
@@ -86,20 +64,8 @@ def removing() -> None:
 
 
 def _stand_in(name: str) -> str:
-    """It still runs the site's own program, if the hook did."""
-    if name == HTCONDOR_WRAPPER:
-        return _STAND_IN + _WRAPPER
-    [key] = (key for key, hook in slurm_hooks.HOOKS.items() if hook == name)
-    if key == "TaskProlog":
-        return (HOOKS / name).read_text()  # it needs nothing of ours
-    running, programs = slurmd.find(None), []
-    slurm = running.slurm if running else slurmd.Installation()
-    try:
-        programs = site_programs(slurm, Conf(slurm.find_conf()), key)
-    except SlurmError as error:
-        if Path(slurm.tool("slurmd")).is_absolute():
-            warn(f"a stand-in for the {key} hook would run no {key} of yours: {error}")
-    return _STAND_IN + "".join(f"{shlex.quote(program)} || exit\n" for program in programs)
+    [admin] = (each for each in schedulers.all_admins() if name in each.hook_files)
+    return admin.stand_in(HOOKS / name)
 
 
 def _drop_bytecode(orphans_only: bool) -> None:

@@ -25,7 +25,7 @@ def texts() -> dict[str, str]:
 
 
 def install() -> list[Path]:
-    """It enables and starts nothing."""
+    """Writes the units. It enables and starts nothing."""
     refuse_if_packaged("has its units already: systemctl enable --now gpufence")
     units = {_OF_ADMINS / name: text for name, text in texts().items()}
     for path in units:

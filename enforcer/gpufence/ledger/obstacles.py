@@ -1,21 +1,33 @@
 """What stands in the way of a new lease."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from ..errors import RefusedError
 from ..model import Cgroup, Gpu, Lease, Quarantine, State
 
 
 class Obstacle(NamedTuple):
+    """One reason why a request cannot be granted now."""
+
     message: str
     gpu: Gpu | None = None  # None if it is over a name or a cgroup
     holder: Lease | None = None
     waiter: Lease | None = None  # with neither, it is a quarantine
+    is_brief: bool = False  # that waiter is about to become a holder, or to fail its last check
 
     @property
     def is_lasting(self) -> bool:
-        """A teardown ends by itself, and soon."""
-        return self.holder is None or self.holder.state is State.LEASED
+        """False for what soon ends by itself, such as a teardown."""
+        return not self.is_brief and (self.holder is None or self.holder.state is State.LEASED)
+
+
+class BlockedError(RefusedError):
+    """Other leases, requests or quarantines were in the way."""
+
+    def __init__(self, found: Sequence[Obstacle], advice: str = "") -> None:
+        super().__init__(f"{found[0].message}{advice}")
+        self.obstacles = found
 
 
 def among_quarantines(wanted: Lease, quarantines: Iterable[Quarantine]) -> Iterator[Obstacle]:
@@ -41,7 +53,7 @@ def among_leases(wanted: Lease, leases: Iterable[Lease]) -> Iterator[Obstacle]:
 def among_waiters(wanted: Lease, ahead: Iterable[Lease]) -> Iterator[Obstacle]:
     for other in ahead:
         # A scheduler's jobs have an alias to fall back on.
-        if other.name == wanted.name and wanted.slot is None:
+        if other.name == wanted.name and not wanted.is_scheduled:
             yield Obstacle(f"the name {wanted.name} is taken by {other}, which waits", waiter=other)
         yield from (Obstacle(each.message, waiter=other) for each in nesting(wanted.cgroups, other))
         for gpu in _contested(wanted, other):

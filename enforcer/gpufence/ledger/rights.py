@@ -16,7 +16,7 @@ def trespassers(
     leases: Sequence[Lease],
     is_exempt: IsExempt,
 ) -> list[Holder]:
-    """`known` are those that the last scan named. They come first."""
+    """Lists the holders with no right to a GPU. Those `known` from the last scan come first."""
     jobs = {each.process: each.job for each in known}
     found = []
     for holder in holders:
@@ -32,18 +32,31 @@ def trespassers(
 
 def remaining(lease: Lease, gpu: Gpu, holders: Sequence[Holder]) -> list[Holder]:
     """The processes of an ended lease that hold a GPU, or may."""
-    return [
-        replace(holder, job=str(lease))
-        for holder in holders
-        if (holder.holds(gpu) and _is_inside(holder, lease))
-        or ((holder.holds(gpu) or holder.opaque) and _was_killed(holder, lease))
-    ]
+    killed, leftovers = set(lease.killed or ()), set(lease.leftovers)
+
+    def remains(holder: Holder) -> bool:
+        is_inside = lease.covers(holder.cgroup) and holder.process not in leftovers
+        # A process that was already exiting is in no cgroup's list, so the kill did not record it.
+        was_killed = holder.process in killed or (holder.dying and is_inside)
+        return (is_inside or was_killed) if holder.holds(gpu) else (holder.opaque and was_killed)
+
+    return [replace(holder, job=str(lease)) for holder in filter(remains, holders)]
+
+
+def is_routine(holder: Holder, leases: Sequence[Lease]) -> bool:
+    """Whether it is a running job's process, with only GPUs that its job may have."""
+    around = [lease for lease in leases if lease.covers(holder.cgroup)]
+    if holder.dying or holder.opaque or len(around) != 1:
+        return False
+    [lease] = around
+    has_only_its_own = not lease.enforced or lease.devices.issuperset(holder.devices)
+    return lease.state is State.LEASED and _is_inside(holder, lease) and has_only_its_own
 
 
 def on_displays(
     holders: Sequence[Holder], gpus: Sequence[Gpu], leases: Sequence[Lease], is_exempt: IsExempt
 ) -> list[tuple[Holder, DeviceFile]]:
-    """Those with no right to a DRM card node that they hold. A display server is no job."""
+    """Lists the holders of DRM card nodes that have no right to them, such as display servers."""
     cards = {file: gpu for gpu in gpus for file in gpu.drm if file.is_display}
     return [
         (holder, file)
@@ -52,11 +65,6 @@ def on_displays(
         if file.device in holder.devices and not holder.holds(gpu)
         if not _has_right(holder, gpu, leases, is_exempt)
     ]
-
-
-def _was_killed(holder: Holder, lease: Lease) -> bool:
-    # One that was already in its exit is in no cgroup's list, so the kill did not record it.
-    return holder.process in (lease.killed or ()) or (holder.dying and _is_inside(holder, lease))
 
 
 def _is_inside(holder: Holder, lease: Lease) -> bool:

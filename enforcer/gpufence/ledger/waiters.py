@@ -10,6 +10,8 @@ from .obstacles import Obstacle
 
 @dataclass(eq=False)
 class Waiter:
+    """A request for a lease, while it is in the queue."""
+
     lease: Lease
     deadline: float  # for live holders, quarantines and waiters ahead
     overtime: float  # the longest that a teardown takes
@@ -17,9 +19,11 @@ class Waiter:
     alias: str | None = None  # a scheduler's job takes this name if its own is taken
     # When each victim's lease ends. Nobody is killed for a request that is gone.
     evictions: dict[str, float] = field(default_factory=dict)
+    is_due: bool = False  # nothing is in its way, and it waits for the last check of its cgroup
+    is_checked: bool = False  # it has passed that check
 
     def lasting(self, obstacles: Sequence[Obstacle]) -> list[Obstacle]:
-        """Those that are not on their way out."""
+        """Returns the obstacles that are not on their way out."""
         return [
             each
             for each in obstacles
@@ -27,7 +31,7 @@ class Waiter:
         ]
 
     def worst_first(self, obstacles: Sequence[Obstacle]) -> list[Obstacle]:
-        """For a refusal. A holder that it could have evicted is not the cause."""
+        """Orders the causes of a refusal. A holder that it could have evicted comes last."""
         found = self.lasting(obstacles) or list(obstacles)
         return found if self.grace is None else sorted(found, key=_can_evict)
 
@@ -64,12 +68,22 @@ def _can_evict(obstacle: Obstacle) -> bool:
     return bool(obstacle.gpu and obstacle.holder and obstacle.holder.enforced)
 
 
+class Due(NamedTuple):
+    """The way is clear: check the waiter's cgroup, and then set `is_checked`."""
+
+    waiter: Waiter
+
+
 class Admitted(NamedTuple):
+    """The waiter has its lease."""
+
     waiter: Waiter
     lease: Lease
 
 
 class Refused(NamedTuple):
+    """The waiter's time is up."""
+
     waiter: Waiter
     obstacles: list[Obstacle]
 
@@ -88,4 +102,4 @@ class Ended(NamedTuple):
     victim: Lease
 
 
-Decision = Admitted | Refused | Evicting | Ended
+Decision = Due | Admitted | Refused | Evicting | Ended

@@ -11,9 +11,12 @@ _LOOKS_BETWEEN_FULL_ONES = 150  # these catch a late exec, and a pid that was re
 
 
 class Arrival(NamedTuple):
+    """A new process."""
+
     process: ProcessId
     parent: ProcessId | None
     program: str | None  # its name, if the process is root's
+    parent_program: str | None
 
 
 class Arrivals:
@@ -31,7 +34,9 @@ class Arrivals:
         new = present if self._looks % _LOOKS_BETWEEN_FULL_ONES == 0 else present - self._seen_twice
         self._seen_once, self._seen_twice = present, present & self._seen_once
         found = filter(None, map(processes.identify, sorted(map(int, new))))
+        parents = {each: next(processes.ancestors(each), None) for each in found}
+        names = {each: root_program_name(each) for each in {*parents, *parents.values()} if each}
         return [
-            Arrival(each, next(processes.ancestors(each), None), root_program_name(each))
-            for each in found
+            Arrival(each, parent, names[each], parent and names[parent])
+            for each, parent in parents.items()
         ]

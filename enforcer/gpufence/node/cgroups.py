@@ -21,6 +21,8 @@ _NOTHING_TO_READ = (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP)
 
 
 class Hierarchy:
+    """The cgroup2 mount, and all that gpufence does to the cgroups in it."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 

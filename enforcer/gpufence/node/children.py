@@ -69,7 +69,7 @@ def _take(number: int) -> None:
 
 
 def run_and_exit(body: Callable[[], int]) -> NoReturn:
-    """For the child's side of a fork, which must never return into its parent's code."""
+    """Runs the child's side of a fork, which must never return into its parent's code."""
     code = EXIT_FAILED
     try:
         code = body()
@@ -127,7 +127,7 @@ def become(account: pwd.struct_passwd) -> None:
 
 
 def inherited_environment() -> dict[str, str]:
-    """Not os.environ, to which Python adds LC_CTYPE under the C locale."""
+    """Returns the environment as we got it. Python adds LC_CTYPE to os.environ."""
     entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
     return {name: value for name, _, value in (each.partition("=") for each in entries) if name}
 

@@ -11,7 +11,7 @@ from .cgroups import Hierarchy
 
 
 def existing_users(names: Iterable[str]) -> dict[str, int]:
-    """It can block on a directory service."""
+    """Maps each name that exists to its uid. It can block on a directory service."""
     uids = {}
     for name in names:
         with contextlib.suppress(KeyError):

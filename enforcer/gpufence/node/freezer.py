@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from .. import files, paths
 from ..model import Cgroup
@@ -15,7 +16,7 @@ _MARK = "frozen-"
 
 @contextlib.contextmanager
 def frozen(hierarchy: Hierarchy, cgroup: Cgroup) -> Iterator[None]:
-    """Its processes have stopped by the time that the block is entered."""
+    """Freezes a cgroup for the block, and first waits for its processes to stop."""
     with freezing(hierarchy, cgroup):
         deadline = time.monotonic() + _FREEZE_SECONDS
         while hierarchy.is_running(cgroup) and time.monotonic() < deadline:
@@ -26,20 +27,27 @@ def frozen(hierarchy: Hierarchy, cgroup: Cgroup) -> Iterator[None]:
 @contextlib.contextmanager
 def freezing(hierarchy: Hierarchy, cgroup: Cgroup) -> Iterator[None]:
     """Does not wait. A process that joins the cgroup meanwhile stops too."""
-    mark = paths.RUN / f"{_MARK}{cgroup.id}"
     with contextlib.suppress(OSError):
-        mark.touch()  # an empty file needs no room on a full /run
+        _mark_of(cgroup).touch()  # an empty file needs no room on a full /run
     hierarchy.write(cgroup, "cgroup.freeze", "1")
     try:
         yield
     finally:
-        hierarchy.write(cgroup, "cgroup.freeze", "0")
-        with contextlib.suppress(OSError):
-            mark.unlink()
+        thaw(hierarchy, cgroup)
+
+
+def thaw(hierarchy: Hierarchy, cgroup: Cgroup) -> None:
+    hierarchy.write(cgroup, "cgroup.freeze", "0")
+    with contextlib.suppress(OSError):
+        _mark_of(cgroup).unlink()
+
+
+def _mark_of(cgroup: Cgroup) -> Path:
+    return paths.RUN / f"{_MARK}{cgroup.id}"
 
 
 def thaw_after_crash(hierarchy: Hierarchy) -> None:
-    """Only what we froze: a scheduler suspends its jobs in the same way."""
+    """Thaws only the cgroups that we froze, since a scheduler suspends its jobs in the same way."""
     marks = {name for name in files.names_in(paths.RUN) if name.startswith(_MARK)}
     for cgroup in hierarchy.descendants("/", _DEEPEST) if marks else ():
         if f"{_MARK}{cgroup.id}" in marks:

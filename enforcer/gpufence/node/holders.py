@@ -80,7 +80,7 @@ def _join_unless_stalled(thread: threading.Thread, looks: list["_Look"]) -> None
 
 
 class _Look:
-    """At one process."""
+    """The scan of one process."""
 
     def __init__(
         self, pid: int, wanted: Collection[Device], mapped: dict[bytes, Device | None]

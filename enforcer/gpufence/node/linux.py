@@ -1,5 +1,6 @@
 """System calls that Python 3.10 lacks. Each raises OSError."""
 
+import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,8 @@ MS_NOSUID, MS_BIND, MS_REC, MS_PRIVATE = 0x2, 0x1000, 0x4000, 0x40000
 CLONE_NEWNS, CLONE_NEWCGROUP, CLONE_NEWPID = 0x20000, 0x2000000, 0x20000000
 IN_CREATE, IN_DELETE, IN_IGNORED = 0x100, 0x200, 0x8000
 _MNT_DETACH = 2
+_ENTRY_BYTES = 1 << 16
+_NO_SUCH_USER = (0, errno.ENOENT, errno.ESRCH)
 _PAIRS, _COUNTS = f"int64_t[{2 * lib.BATCH}]", "int[2]"
 
 
@@ -69,7 +72,7 @@ def character_device(directory: int, name: bytes) -> tuple[int, int] | None:
 
 
 def open_devices(thread: int) -> Iterator[tuple[int, list[tuple[int, tuple[int, int]]]]]:
-    """Its descriptors, in batches: how many, and those that are character devices."""
+    """Yields a thread's descriptors in batches: how many, and the character devices."""
     fd = os.open(path := f"/proc/{thread}/fd", os.O_DIRECTORY)
     try:
         pairs, counts = ffi.new(_PAIRS), ffi.new(_COUNTS)
@@ -95,3 +98,9 @@ def open_cgroup(mount: int, cgroup_id: int) -> int:
 def share_descriptors(thread: int, other: int) -> bool:
     """False also where the kernel cannot say."""
     return bool(lib.compare_descriptor_tables(thread, other) == 0)
+
+
+def uid_of(name: str) -> int | None:
+    """Asks the user directory, which can stall or fail. None means that there is no such user."""
+    uid = lib.uid_of_name(os.fsencode(name), ffi.new("char[]", _ENTRY_BYTES), _ENTRY_BYTES)
+    return None if uid < 0 and ffi.errno in _NO_SUCH_USER else _checked(uid, f"user {name}")

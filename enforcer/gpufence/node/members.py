@@ -7,43 +7,34 @@ from ..model import Cgroup, ProcessId
 from . import freezer, processes
 from .cgroups import Hierarchy
 
-_DAEMONS = (
-    "condor_master",
-    "condor_startd",
-    "condor_starter",
-    "condor_schedd",
-    "slurmd",
-    "slurmctld",
-    "slurmstepd",
-)
 _MOST_LISTINGS = 16
 
 Spare = Callable[[list[ProcessId]], Collection[ProcessId]]
 
 
 def members(hierarchy: Hierarchy, cgroup: Cgroup) -> list[ProcessId]:
-    """It can miss a process that keeps forking and exiting, so an empty list proves nothing."""
+    """Lists a cgroup's processes. It can miss one that keeps forking and exiting."""
     found = [processes.identify(pid) for pid in sorted(hierarchy.pids(cgroup))]
     # A pid may have been reused between the listing and the look at its start time.
     still_listed = hierarchy.pids(cgroup) if found else set()
     return [process for process in found if process and process.pid in still_listed]
 
 
-def find_daemon(candidates: Iterable[ProcessId]) -> str | None:
-    """Names a process that the node cannot do without, if there is one among these."""
+def find_daemon(candidates: Iterable[ProcessId], programs: Collection[str]) -> str | None:
+    """Names the first process that is init, gpufence, or root's and one of these programs."""
     for process in candidates:
         if process.pid == os.getpid():
             return f"gpufence itself (pid {process.pid})"
         if process.pid == 1:
             return "init (pid 1)"
-        if (name := root_program_name(process)) in _DAEMONS:
+        if (name := root_program_name(process)) in programs:
             return f"{name} (pid {process.pid})"
     return None
 
 
 def root_program_name(process: ProcessId) -> str | None:
     program = processes.root_program(process)
-    return program.name.removesuffix("-wlm") if program else None  # as Debian names Slurm's
+    return program.name if program else None
 
 
 def find_stranger(
@@ -62,7 +53,7 @@ def find_stranger(
 
 
 def kill_all(hierarchy: Hierarchy, cgroup: Cgroup) -> list[ProcessId]:
-    """Returns those that have yet to die."""
+    """Kills every process in a cgroup. Returns those that have yet to die."""
     if hierarchy.write(cgroup, "cgroup.kill", "1"):
         doomed = members(hierarchy, cgroup)
         # Before Linux 6.14, a fork that was under way can slip through.
@@ -74,7 +65,7 @@ def kill_all(hierarchy: Hierarchy, cgroup: Cgroup) -> list[ProcessId]:
 def freeze_and_kill(
     hierarchy: Hierarchy, cgroup: Cgroup, spare: Spare = lambda _: ()
 ) -> list[ProcessId]:
-    """Also for kernels before 5.14. Frozen processes cannot fork, but SIGKILL still ends them."""
+    """Kills all but the spared processes, frozen so that none can fork. It needs no cgroup.kill."""
     if not hierarchy.is_populated(cgroup):  # a listing misses a process that keeps moving
         return []
     signalled: set[ProcessId] = set()

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Mount(NamedTuple):
+    """One line of a mount table."""
+
     id: int
     device: str
     root: str  # the part of the filesystem that it shows

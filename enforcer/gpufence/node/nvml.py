@@ -19,12 +19,16 @@ _UUID = re.compile(r"[A-Za-z0-9/-]+")  # it goes into CUDA_VISIBLE_DEVICES
 
 
 class Instance(NamedTuple):
+    """A MIG instance, as NVML names it."""
+
     gi: int
     ci: int
     uuid: str
 
 
 class Process(NamedTuple):
+    """A process that NVML lists on a GPU."""
+
     pid: int
     gi: int | None
     ci: int | None
@@ -33,6 +37,8 @@ class Process(NamedTuple):
 
 @dataclass(frozen=True)
 class Card:
+    """What NVML says of one GPU."""
+
     address: str
     uuid: str
     minor: int
@@ -50,6 +56,8 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True)
 class Survey:
+    """All that one run of NVML said, and its failures."""
+
     cards: tuple[Card, ...] = ()
     failures: tuple[str, ...] = ()
     tally: Tally | None = None  # None unless NVML went through its whole list
@@ -63,12 +71,14 @@ class Survey:
         return None
 
 
-class Surveyor:
+class NvmlWorker:
+    """Runs the child that asks NVML, and starts no second one while one is stuck."""
+
     def __init__(self) -> None:
         self._child: asyncio.subprocess.Process | None = None
 
     async def survey(self, with_use: bool = False) -> Survey:
-        """With whatever came before a failure: one bad GPU must not hide the others.
+        """Asks NVML about every GPU. One that fails does not hide the others.
 
         `with_use` adds each GPU's processes and memory.
         """
@@ -94,7 +104,7 @@ class Surveyor:
 
     async def _read_into(self, said: list[Card | Tally | str], with_use: bool) -> None:
         self._child = child = await workers.start(
-            "gpufence.node.surveyor", *["--use"] * with_use, longest_line=_MOST_BYTES
+            "gpufence.node.nvml_worker", *["--use"] * with_use, longest_line=_MOST_BYTES
         )
         assert child.stdout
         async for line in child.stdout:

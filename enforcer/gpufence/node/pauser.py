@@ -22,6 +22,7 @@ from . import freezer, linux
 from .cgroups import Hierarchy, lineage
 
 _MOST_MICROSECONDS = 1_000_000  # of work without a sleep, after which the kernel ends it
+_SILENCE_SECONDS = 8  # the daemon speaks every 2 while a cgroup is frozen, unless it hangs
 
 
 class Orders(NamedTuple):
@@ -41,13 +42,15 @@ class Orders(NamedTuple):
 class _Pauser:
     def __init__(self) -> None:
         self.inotify = linux.inotify_init()
-        self.frozen: dict[int, tuple[float, contextlib.ExitStack]] = {}  # with when each is due
+        self.frozen: dict[int, tuple[float, contextlib.ExitStack]] = {}  # each with when it froze
+        self._heard_at = 0.0
         self._hierarchy = Hierarchy.find()
         self._orders = Orders()
         self._watched: set[int] = set()
         self._known: set[Cgroup] = set()
 
     def obey(self, message: int | list[object]) -> None:
+        self._heard_at = time.monotonic()
         if isinstance(message, int):
             self.thaw(message)
             return
@@ -59,6 +62,16 @@ class _Pauser:
     def thaw(self, cgroup_id: int) -> None:
         if cgroup_id in self.frozen:
             self.frozen.pop(cgroup_id)[1].close()
+
+    def thaw_overdue(self) -> float | None:
+        """Returns the seconds until the next cgroup is due, if any is frozen."""
+        left = {}
+        for cgroup_id, (since, _) in list(self.frozen.items()):
+            due = min(since + self._orders.seconds, max(since, self._heard_at) + _SILENCE_SECONDS)
+            left[cgroup_id] = due - time.monotonic()
+            if left[cgroup_id] <= 0:
+                self.thaw(cgroup_id)
+        return min((seconds for seconds in left.values() if seconds > 0), default=None)
 
     def look(self) -> None:
         os.read(self.inotify, 1 << 16)
@@ -72,7 +85,7 @@ class _Pauser:
         for cgroup in new if new and files.read(paths.MODE).strip() == b"enforce" else ():
             thawing = contextlib.ExitStack()
             thawing.enter_context(freezer.freezing(self._hierarchy, cgroup))
-            self.frozen[cgroup.id] = time.monotonic() + self._orders.seconds, thawing
+            self.frozen[cgroup.id] = time.monotonic(), thawing
             print(json.dumps(cgroup), flush=True)
 
     def _watch_parents(self) -> bool:
@@ -94,7 +107,7 @@ class _Pauser:
 
 
 def _run_ahead_of_jobs() -> None:
-    """On a busy node, an ordinary process waits longer for a core than a job takes to start."""
+    """Takes real-time priority: on a busy node a job starts before we would get a core."""
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_RTTIME, (_MOST_MICROSECONDS, _MOST_MICROSECONDS))
         os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
@@ -107,9 +120,7 @@ def main() -> None:
     _run_ahead_of_jobs()
     try:
         while True:
-            due = min((at for at, _ in pauser.frozen.values()), default=None)
-            seconds = None if due is None else max(due - time.monotonic(), 0)
-            ready = select.select([pauser.inotify, 0], [], [], seconds)[0]
+            ready = select.select([pauser.inotify, 0], [], [], pauser.thaw_overdue())[0]
             if pauser.inotify in ready:
                 pauser.look()
             if 0 in ready:
@@ -118,12 +129,6 @@ def main() -> None:
                 *lines, unread = (unread + piece).split(b"\n")
                 for line in lines:
                     pauser.obey(json.loads(line))
-            for cgroup_id in [i for i, (at, _) in pauser.frozen.items() if at <= time.monotonic()]:
-                pauser.thaw(cgroup_id)
     finally:
         for cgroup_id in list(pauser.frozen):
             pauser.thaw(cgroup_id)
-
-
-if __name__ == "__main__":
-    main()

@@ -28,7 +28,7 @@ def is_in_container(process: ProcessId, cgroup_path: str) -> bool:
 
 
 def _root_of(pid: int | str) -> tuple[str, str] | None:
-    """From the mount table: the directory itself may be on a dead mount."""
+    """Finds a process's root in its mount table, as the directory may be on a dead mount."""
     roots = [(each.device, each.root) for each in mounts.table(pid) if each.point == Path("/")]
     return roots[-1] if roots else None
 

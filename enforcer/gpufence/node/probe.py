@@ -28,6 +28,8 @@ Answer = dict[str, int] | str  # each device's errno, which is 0 if it opens; or
 
 
 class Probe(NamedTuple):
+    """The cgroup and the ids under which a child tries to open the GPUs."""
+
     cgroup: Cgroup
     credentials: Credentials
     v1_devices: Path | None = None  # on a hybrid host, that controller has its say too

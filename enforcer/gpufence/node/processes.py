@@ -22,6 +22,8 @@ _LINKS_WITH_ONE_THREAD = 3
 
 
 class Credentials(NamedTuple):
+    """A process's user and group ids."""
+
     uids: tuple[int, ...]  # real, effective, saved, filesystem
     gids: tuple[int, ...]
     groups: tuple[int, ...]
@@ -41,7 +43,7 @@ def is_alive(process: ProcessId) -> bool:
 
 
 def is_exiting(thread: int) -> bool:
-    """Between the start of its exit and the end, by when it has closed its files."""
+    """Whether a thread has begun to exit, and may not yet have closed its files."""
     fields = _stat(thread)
     return bool(fields) and fields[0] not in "ZX" and bool(int(fields[_FLAGS]) & _PF_EXITING)
 
@@ -56,7 +58,7 @@ def threads(pid: int) -> list[int]:
 
 
 def is_dying(process: ProcessId) -> bool:
-    """It will never run its own code again."""
+    """Whether a process will never run its own code again."""
     return all(map(_is_doomed, threads(process.pid))) or not is_alive(process)
 
 
@@ -73,7 +75,7 @@ def _is_doomed(thread: int) -> bool:
 
 
 def ticks_now() -> int:
-    """On the clock of ProcessId.started."""
+    """Returns the time on the clock of ProcessId.started."""
     return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
 
 
@@ -86,7 +88,7 @@ def everyone() -> Iterator[ProcessId]:
 
 
 def ancestors(process: ProcessId) -> Iterator[ProcessId]:
-    """From its parent upwards."""
+    """Yields a process's parent, then that one's parent, and so on."""
     while (fields := _stat(process.pid)) and int(fields[_STARTED]) == process.started:
         parent = identify(int(fields[_PARENT]))
         # Had the parent died and its pid been reused, the child would have a new parent by now.
@@ -107,7 +109,7 @@ def program(process: ProcessId) -> Path | None:
 
 
 def root_program(process: ProcessId) -> Path | None:
-    """Its executable, if its real uid is 0. Unlike its name, a user can forge neither."""
+    """Returns a process's executable if its real uid is 0. A user can forge neither."""
     try:
         is_roots = _REAL_UID_0 in files.read(f"/proc/{process.pid}/status")
     except OSError:
@@ -167,7 +169,7 @@ def describe(process: ProcessId) -> str:
 
 
 def user_name(uid: int) -> str:
-    """It can block on a directory service."""
+    """Returns a uid's name, or else its number. It can block on a directory service."""
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:

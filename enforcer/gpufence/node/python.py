@@ -3,11 +3,14 @@
 import os
 import sys
 
-_RUN = "import runpy, sys; sys.path[:] = {!r}; runpy.run_module({!r}, run_name='__main__')"
+_RUN = "import sys; sys.path[:] = {!r}; from {} import main; main()"
 
 
 def command(module: str, *arguments: str) -> list[str]:
-    """It finds modules just where we do, which in a package is no place that Python knows."""
+    """Returns a command that calls the module's main(), and finds modules just where we do.
+
+    In a deb or an rpm, that is no place that Python knows by itself.
+    """
     search = [each for each in sys.path if os.path.isabs(each)]
     flags = "-IS" if sys.flags.no_site else "-I"
     return [sys.executable, flags, "-c", _RUN.format(search, module), *arguments]

@@ -11,7 +11,7 @@ from ..errors import describe
 from .holders import Scanner
 
 
-def serve() -> None:
+def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the daemon, and we end with it
     scanner = Scanner()
     for line in sys.stdin:
@@ -28,7 +28,3 @@ def serve() -> None:
         except BrokenPipeError:
             break
     os._exit(0)  # without waiting for stuck threads
-
-
-if __name__ == "__main__":
-    serve()

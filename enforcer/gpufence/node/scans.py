@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from ..background import in_thread
 from ..errors import NodeError, describe
 from ..model import Gpu, Holder
 from ..timeouts import wait_for
@@ -16,7 +17,7 @@ _MAX_ANSWER_BYTES = 1 << 26
 
 
 class ScannerChild:
-    """It stays between scans, because starting Python takes longer than a handover should."""
+    """Runs scans in one long-lived child: starting Python takes longer than a handover should."""
 
     def __init__(self) -> None:
         self.cpu_seconds = 0.0  # of the last scan
@@ -24,19 +25,16 @@ class ScannerChild:
 
     async def scan(self, gpus: Iterable[Gpu]) -> list[Holder]:
         devices = sorted({device for gpu in gpus for device in gpu.devices})
-        answer: dict[str, Any]
         try:
             line = await wait_for(self._ask(json.dumps(devices)), SCAN_SECONDS)
-            answer = json.loads(line) if line else {"error": "the scanner died"}
+            holders, self.cpu_seconds = await in_thread(_decode, line)
+            return holders
         except asyncio.TimeoutError:
-            answer = {"error": f"no answer in {SCAN_SECONDS} s"}
+            cause = f"no answer in {SCAN_SECONDS} s"
         except (OSError, ValueError) as error:
-            answer = {"error": describe(error)}
-        if "error" in answer:
-            await self.stop()
-            raise NodeError(f"the node could not be scanned for holders: {answer['error']}")
-        self.cpu_seconds = answer["cpu_seconds"]
-        return [Holder.from_json(record) for record in answer["holders"]]
+            cause = describe(error)
+        await self.stop()
+        raise NodeError(f"the node could not be scanned for holders: {cause}")
 
     async def stop(self) -> None:
         child, self._child = self._child, None
@@ -50,6 +48,13 @@ class ScannerChild:
         assert self._child.stdin and self._child.stdout
         self._child.stdin.write(f"{request}\n".encode())
         return await self._child.stdout.readline()
+
+
+def _decode(line: bytes) -> tuple[list[Holder], float]:
+    answer: dict[str, Any] = json.loads(line) if line else {"error": "the scanner died"}
+    if "error" in answer:
+        raise ValueError(answer["error"])
+    return [Holder.from_json(record) for record in answer["holders"]], answer["cpu_seconds"]
 
 
 async def scan_once(gpus: Iterable[Gpu]) -> list[Holder]:

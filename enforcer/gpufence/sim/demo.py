@@ -35,6 +35,8 @@ for device; do (: 3<>"$device") 2>/dev/null && echo "$device"; done; true
 
 @dataclass(frozen=True)
 class Actor:
+    """One of the demo's jobs or logins."""
+
     label: str
     uid: int
     job: str | None
@@ -54,12 +56,16 @@ Grid = dict[Actor, set[int]]  # the indices of the GPUs that each could open
 
 @dataclass(frozen=True)
 class Refusal:
+    """A command that the demo ran, and why it was refused."""
+
     command: str
     message: str | None  # None if it was granted
 
 
 @dataclass(frozen=True)
 class Preemption:
+    """What the demo saw of a preemption."""
+
     command: str
     victim_got_sigterm: bool
     seconds: float  # until the newcomer had run

@@ -52,7 +52,7 @@ def install(machine: Machine) -> list[int]:
 
 
 def change_to(machine: Machine) -> None:
-    """Also for a node that runs. It has stand-ins for as many GPUs as it began with."""
+    """Gives a node this hardware, even as it runs, for as many GPUs as it began with."""
     major = os.major(os.stat("/dev/nvidiactl").st_rdev)
     capabilities = _capabilities()
     names = [machine.driver_name, *_SHARED_NODES] if machine.nvidia else []
@@ -111,7 +111,7 @@ def _procfs(machine: Machine, capabilities: dict[str, int]) -> Iterator[tuple[st
 
 
 def _nvml_state(machine: Machine, capabilities: dict[str, int]) -> Iterator[str]:
-    """As nvml.c reads it."""
+    """Describes the machine in the form that nvml.c reads."""
     yield f"sleep {machine.nvml_sleeps}\n"
     for gpu in (each for each in machine.nvidia if each.has_started):
         yield f"gpu {gpu.address} {gpu.uuid} {gpu.minor} {gpu.nvml_error} {gpu.used_bytes}\n"
@@ -156,7 +156,7 @@ def _stand_in(path: str, minor: int) -> None:
 
 
 def _mirror(top: Path, files: dict[str, str], prune: bool = True) -> None:
-    """Each file changes in one step. A text that begins with an arrow makes a link."""
+    """Makes a folder hold these files, each in one step. A text after an arrow is a link."""
     wanted = {each for name in files for each in (top / name, *(top / name).parents)}
     for stale in sorted(set(top.rglob("*")) - wanted) if prune else ():
         if stale.is_dir():

@@ -10,6 +10,8 @@ _GPU_IS_LOST = 15  # NVML's error
 
 
 class Instance(NamedTuple):
+    """A simulated MIG instance."""
+
     gi: int
     ci: int
     uuid: str
@@ -17,6 +19,8 @@ class Instance(NamedTuple):
 
 @dataclass(frozen=True)
 class Nvidia:
+    """A simulated NVIDIA GPU, with the faults that it is to show."""
+
     address: str
     uuid: str
     minor: int
@@ -31,6 +35,8 @@ class Nvidia:
 
 @dataclass(frozen=True)
 class Amd:
+    """A simulated AMD card."""
+
     address: str
     unique_id: int
     partitions: int = 1
@@ -39,6 +45,8 @@ class Amd:
 
 @dataclass(frozen=True)
 class Machine:
+    """The hardware of a simulated node."""
+
     nvidia: tuple[Nvidia, ...] = ()
     amd: tuple[Amd, ...] = ()
     driver_name: str = "nvidia"  # in /proc/devices
@@ -46,7 +54,7 @@ class Machine:
 
 
 def plain(count: int = 4) -> Machine:
-    """As on many real nodes, minors are out of PCI order: 2, 3, 0, 1 for four GPUs."""
+    """Makes a machine whose minors are out of PCI order, as on many real ones: 2, 3, 0, 1."""
     return Machine(tuple(_nvidia(index, (index + count // 2) % count) for index in range(count)))
 
 

@@ -79,12 +79,12 @@ def run_command(machine: Machine | None, command: Sequence[str], with_daemon: bo
 
 
 def start_daemon() -> "subprocess.Popen[bytes]":
-    """On the node. Returns once the guard is armed."""
+    """Starts the daemon from inside the node, and returns once the guard is armed."""
     hierarchy = Hierarchy.find()
     cgroup = hierarchy.look_up(DAEMON_CGROUP)
     with DAEMON_LOG.open("ab") as log:
         daemon = subprocess.Popen(
-            python.command("gpufence", "daemon"),
+            python.command("gpufence.cli", "daemon"),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

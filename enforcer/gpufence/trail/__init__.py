@@ -24,7 +24,7 @@ def part(path: Path, age: int) -> Path:
 
 
 def stamp(seconds: float) -> str:
-    """All have one length and one zone, so they sort as text."""
+    """Formats a time. All stamps have one length and one zone, so they sort as text."""
     return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 

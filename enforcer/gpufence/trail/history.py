@@ -14,7 +14,7 @@ _SUMMARISED = ("denial", "refusal", "kill", "quarantine")
 
 @dataclass
 class Tenure:
-    """From a lease's start to the end of its teardown."""
+    """The time from a lease's start to the end of its teardown."""
 
     lease: Record
     until: str | None = None
@@ -43,7 +43,7 @@ def tenures_at(records: Iterable[Record], time: str) -> list[Tenure]:
 
 
 def quarantines_at(records: Iterable[Record], time: str) -> list[Record]:
-    """Each names the holder that had a GPU with no lease."""
+    """Lists the quarantines of a moment. They name the holders that had no lease."""
     found: dict[tuple[str, object], Record] = {}
     for record in itertools.takewhile(lambda each: each["time"] <= time, records):
         ids = [gpu["id"] for gpu in record.get("gpus", ())]
@@ -58,7 +58,7 @@ def quarantines_at(records: Iterable[Record], time: str) -> list[Record]:
 
 @dataclass
 class Tally:
-    """Of one thing that happened, or in audit mode would have, to one user in one place."""
+    """Counts one kind of event, real or only audited, for one user in one place."""
 
     what: str
     enforced: bool
@@ -92,7 +92,7 @@ def summarise(records: Iterable[Record]) -> list[Tally]:
 
 
 def name_of(gpu: Record) -> str:
-    """As `status` numbers it, and `--gpu` takes it."""
+    """Names a GPU as `status` numbers it, and as `--gpu` takes it."""
     instance = "/{gi}/{ci}".format(**gpu["mig"]) if "mig" in gpu else ""
     return str(gpu["id"]) if gpu.get("index") is None else f"{gpu['index']}{instance}"
 

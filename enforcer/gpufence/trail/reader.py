@@ -37,7 +37,7 @@ _JSON = json.JSONDecoder(parse_constant=int)  # which refuses NaN: `log --json` 
 
 
 def read(since: str = "", with_denials: bool = True) -> Iterator[Record]:
-    """Oldest first."""
+    """Yields the records, oldest first."""
     files = [paths.AUDIT_LOG, *([paths.DENIAL_LOG] if with_denials else [])]
     merged = heapq.merge(*(_read_parts(path, since) for path in files), key=lambda r: r["time"])
     return (record for record in merged if record["time"] >= since)
@@ -81,7 +81,7 @@ def _decode(line: bytes, name: str) -> Record | None:
 
 
 def _is_sound(record: Record) -> bool:
-    """In every field that `log` computes with. It may raise instead."""
+    """Checks every field that `log` computes with. It may raise in place of returning False."""
     stamps = [record["time"], *([] if record.get("since") is None else [record["since"]])]
     return (
         record.keys() >= _NEEDED

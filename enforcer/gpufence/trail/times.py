@@ -19,7 +19,7 @@ _EXAMPLES = "03:00, 'yesterday 03:00', '2026-03-01 03:00', 2026-03-01T02:00Z or 
 
 
 def parse(text: str, now: float) -> float:
-    """In the node's time zone, unless it names another. A bare 03:00 is the last one."""
+    """Reads a time, in the node's zone unless it names another. A bare 03:00 is the last one."""
     with contextlib.suppress(ValueError, OverflowError, OSError):
         if 0 <= (seconds := _parse(" ".join(text.lower().split()), now)) < 2**37:
             return seconds

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from ..errors import NodeError, RefusedError
 from ..fence import kernel
 from ..fence.rules import Rule
+from ..findings import Finding, some
 from ..gpu import DeviceFile
 from ..model import Cgroup, ProcessId
 from ..node import placement, probe, processes
+from ..node.members import members
 from ..node.probe import Probe
 from ..node.processes import Credentials
-from ..schedulers import job_members
-from ..schedulers.slurm.steps import may_be_narrowed
-from . import Finding, some
-from .culprits import Culprits
+from . import may_be_narrowed
+from .denying_programs import DenyingPrograms
 from .facts import Facts
 from .jobs import Job
 from .report import FOREIGN_DENIAL, Cell, Row, explain
@@ -48,10 +48,14 @@ def of_process(facts: Facts, process: ProcessId) -> Subject:
 
 
 def of_job(facts: Facts, job: Job) -> Subject:
-    """One probe for each cgroup and user in it."""
-    running = [p for each in job.cgroups for p in job_members(facts.hierarchy, each, facts.slurm)]
+    """Describes a job, with one probe for each cgroup and user in it."""
+    running = [p for each in job.cgroups for p in members(facts.hierarchy, each)]
+    running = [each for each in running if not facts.is_a_schedulers(each)]
     running = [each for each in running if not (job.lease and each in job.lease.leftovers)]
-    running = [*running[:_MOST_PROCESSES_OF_A_JOB], *(job.claim.strays if job.claim else ())]
+    running = [
+        *running[:_MOST_PROCESSES_OF_A_JOB],
+        *(job.assignment.strays if job.assignment else ()),
+    ]
     found = set()
     for process in running:
         with contextlib.suppress(OSError, RefusedError):
@@ -95,9 +99,11 @@ class _Verdict:
 
 
 class Access:
+    """Probes what each subject can open, and compares that with what it should."""
+
     def __init__(self, facts: Facts, subjects: Sequence[Subject]) -> None:
         self._facts = facts
-        self._culprits = Culprits(facts)
+        self._denying_programs = DenyingPrograms(facts)
         probes = [each for s in subjects if not s.not_probed_because for each in s.probes]
         paths = [file.path for file in facts.files]
         answers = probe.run_all(facts.hierarchy, probes, paths, kernel.PROBE_GID)
@@ -122,7 +128,7 @@ class Access:
         return Row(subject.title, job.name, subject.user, path, lease, cells, why)
 
     def unchecked(self, subject: Subject) -> list[str]:
-        """With no guard there are no maps to fall back on."""
+        """Says what could not be probed. With no guard there are no maps to fall back on."""
         why = subject.processes and not self._facts.rules and self._why_not_probed(subject)
         return [f"cannot tell what {subject.title} can open: {why}"] if why else []
 
@@ -137,10 +143,8 @@ class Access:
                 if file.device not in own and self._is_too_open(job, verdict, is_asked_about):
                     too_open[file.path] = verdict.reason
         if too_open:
-            is_native = job.claim and not self._facts.rules
-            lack = (
-                f"which {job.claim.scheduler} does not give it" if job.claim and is_native else ""
-            )
+            is_native = job.assignment and not self._facts.rules
+            lack = f"which {job.scheduler} does not give it" if job.assignment and is_native else ""
             why = f", {lack}" if lack else f" without a lease: {next(iter(too_open.values()))}"
             files = some(sorted(too_open, key=lambda path: "/dev/nvidia" not in path))
             yield Finding("open-without-lease", f"{subject.title} can open {files}{why}")
@@ -202,8 +206,8 @@ class Access:
         job, reason = subject.job, verdict.reason
         if reason == FOREIGN_DENIAL:
             with contextlib.suppress(NodeError, OSError):
-                reason = f"{reason}: {self._culprits.name(verdict.cgroup, file)}"
-        whose = f"{job.claim.scheduler} gives it" if job.claim and not job.lease else "it leases"
+                reason = f"{reason}: {self._denying_programs.name(verdict.cgroup, file)}"
+        whose = f"{job.scheduler} gives it" if job.assignment and not job.lease else "it leases"
         whose = whose if subject.title == str(job) else f"is for {job}"
         message = f"{subject.title} cannot open {file.path}, which {whose}: {reason}"
         return Finding("leased-but-denied", message)

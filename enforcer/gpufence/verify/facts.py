@@ -4,28 +4,30 @@ import asyncio
 import contextlib
 from dataclasses import replace
 
-from .. import store
+from .. import schedulers, store
 from ..errors import GpufenceError, NodeError, RefusedError, describe
 from ..fence import kernel
 from ..fence.rules import Exemptions, Rule
+from ..findings import Finding
 from ..gpu import Device
 from ..ledger import Ledger
 from ..model import Cgroup, Holder, ProcessId
 from ..node import exemptions, processes
 from ..node.cgroups import Hierarchy, lineage
-from ..node.nvml import Survey, Surveyor
+from ..node.nvml import NvmlWorker, Survey
 from ..node.scans import scan_once
-from ..schedulers.htcondor import Htcondor
-from ..schedulers.slurm import Slurm
-from . import files_of, htcondor, jobs, read_gpus, settings, slurm
-from .jobs import Claim, Job
+from ..schedulers.api import Admin, Bookings
+from . import files_of, jobs, read_gpus, settings
+from .jobs import Job
 
 
 class Facts:
+    """What the schedulers, the ledger, the kernel and the scan say at one moment."""
+
     def __init__(self, with_nvml: bool) -> None:
         """NVML wakes the GPUs. It is asked anyway where nothing else can name one."""
         self.hierarchy = Hierarchy.find()
-        self.htcondor, self.slurm = Htcondor(self.hierarchy), Slurm(self.hierarchy, may_save=False)
+        self._scheduler_jobs = schedulers.all_jobs(self.hierarchy).values()
         self.unchecked: list[str] = []
         self.gpus, self.survey = read_gpus(), Survey()
         nvidia = [gpu for gpu in self.gpus if not gpu.amd]
@@ -34,9 +36,11 @@ class Facts:
         if lacks_names:
             asyncio.run(self._survey())
             self.gpus = read_gpus(self.survey)
-        self.books: list[slurm.Books] = []
+        self.schedulers: list[str] = []  # those that have something on record here
+        self.scheduler_findings: list[Finding] = []
+        self.bookings: list[Bookings] = []
         self.holders: list[Holder] = []
-        self._claims: list[Claim] = []
+        self._scheduled: list[Job] = []
         asyncio.run(self._ask_around(and_nvml=bool(nvidia) and with_nvml and not lacks_names))
         self.guard = _guard_state(self.hierarchy)
         self.rules = self.guard.rules
@@ -45,24 +49,27 @@ class Facts:
         self.ledger = store.load_ledger() or Ledger()
         # Asking took time, and a job that has ended since is in no ledger.
         self.holders = [each for each in self.holders if processes.is_alive(each.process)]
-        self.jobs = jobs.merge(self.ledger, filter(self._still_runs, self._claims))
+        self.jobs = jobs.merge(self.ledger, filter(self._still_runs, self._scheduled))
         leased_instances = [gpu for lease in self.ledger for gpu in lease.gpus if gpu.mig]
         self.files = files_of([*leased_instances, *self.gpus])
-        self.schedulers = sorted(
-            {claim.scheduler for claim in self._claims} | ({"Slurm"} if self.books else set())
-        )
+        self.schedulers.sort()
 
     def job_of(self, process: ProcessId, cgroup_path: str) -> Job | None:
         for job in self.jobs:
             if job.contains(cgroup_path) and not (job.lease and process in job.lease.leftovers):
                 return job
         # With no lease, a job's code outside its cgroup is still the job's.
-        by_owner = {job.claim.owner: job for job in self.jobs if job.claim and not job.lease}
-        owner = by_owner and self.htcondor.owner_of(process)
-        return by_owner.get(owner) if owner else None
+        unleased = (job for job in self.jobs if not job.lease)
+        by_owner = {job.assignment.owner: job for job in unleased if job.assignment}
+        owners = filter(None, (each.owner_of(process) for each in self._scheduler_jobs))
+        return next(filter(None, map(by_owner.get, owners)), None) if by_owner else None
+
+    def is_a_schedulers(self, process: ProcessId) -> bool:
+        """Whether a process in a job's cgroup is a scheduler's own."""
+        return any(each.is_own(process) for each in self._scheduler_jobs)
 
     def cgroups_down_to(self, path: str) -> list[Cgroup]:
-        """From the root, as far as it goes: the rest can be gone, or too long a path to open."""
+        """Lists a path's cgroups from the root, as far as they exist and can be opened."""
         found = []
         with contextlib.suppress(RefusedError):
             for each in lineage(path):
@@ -79,21 +86,21 @@ class Facts:
             not self.guard.loaded or self.guard.loaded.fences(device)
         )
 
-    def _still_runs(self, claim: Claim) -> bool:
-        if claim.owner:
-            return processes.is_alive(claim.owner)
-        return not claim.cgroups or any(map(self.hierarchy.is_populated, claim.cgroups))
+    def _still_runs(self, job: Job) -> bool:
+        if job.assignment and job.assignment.owner:
+            return processes.is_alive(job.assignment.owner)
+        return not job.cgroups or any(map(self.hierarchy.is_populated, job.cgroups))
+
+    async def _ask(self, admin: Admin) -> None:
+        records = await admin.read_records(self.hierarchy, self.gpus)
+        self._scheduled += [Job(None, each, admin.title) for each in records.assignments]
+        self.scheduler_findings += records.findings
+        self.bookings += records.bookings
+        self.schedulers += [admin.title] if records.assignments or records.bookings else []
 
     async def _ask_around(self, and_nvml: bool) -> None:
-        async def ask_htcondor() -> None:
-            self._claims += await htcondor.read_claims(self.htcondor, self.gpus)
-
-        async def ask_slurm() -> None:
-            self.books = await slurm.read_books(self.slurm, self.gpus)
-            self._claims += [claim for each in self.books for claim in each.claims()]
-
         work = [self._survey()] if and_nvml else []
-        work += (self._scan(), ask_htcondor(), ask_slurm()) if self.gpus else ()
+        work += (self._scan(), *map(self._ask, schedulers.all_admins())) if self.gpus else ()
         for outcome in await asyncio.gather(*work, return_exceptions=True):
             if isinstance(outcome, GpufenceError | OSError):
                 self.unchecked.append(describe(outcome))
@@ -101,7 +108,7 @@ class Facts:
                 raise outcome
 
     async def _survey(self) -> None:
-        self.survey = await Surveyor().survey(with_use=True)
+        self.survey = await NvmlWorker().survey(with_use=True)
 
     async def _scan(self) -> None:
         found = await scan_once(self.gpus)

@@ -5,9 +5,9 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 
+from ..findings import Finding, note, some
 from ..gpu import EXCLUDED, DeviceFile, Gpu
 from ..node.nvml import Card, Survey
-from . import Finding, note, some
 from .jobs import Job
 
 _MIB = 1 << 20

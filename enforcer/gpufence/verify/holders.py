@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ..findings import Finding, note, some
 from ..gpu import DeviceFile, Gpu
 from ..model import Holder, ProcessId
 from ..node import placement, processes
 from ..node.nvml import Process
-from . import Finding, note, some
 from .facts import Facts
 from .hardware import cards
 from .jobs import Job
@@ -17,7 +17,7 @@ from .report import Occupant
 
 @dataclass
 class Use:
-    """One process's."""
+    """One process's use of GPUs."""
 
     holder: Holder
     job: Job | None
@@ -73,7 +73,7 @@ def judge(facts: Facts, use: Use) -> tuple[Occupant, list[Finding]]:
     if not beyond and not listed:
         return verdict("lease" if job and job.lease else "scheduler")
     gpus = _with_lessees(facts, opened or listed or [facts.files[beyond[0]]])
-    is_staff = facts.slurm.is_own(holder.process)
+    is_staff = facts.is_a_schedulers(holder.process)
     if (rule := facts.exemption(holder)) and (is_staff or not (job and job.lease)):
         message = f"{who} {where}, holds {gpus}: {rule.value}"
         if any(use.listed[gpu] for gpu in listed):

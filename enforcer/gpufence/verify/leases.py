@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from ..fence.rules import Rules
+from ..findings import Finding, note
 from ..gpu import Gpu
 from ..model import ProcessId
 from ..node import placement
-from . import Finding, no_guard, note
+from . import no_guard
 from .facts import Facts
 from .jobs import Job
 
@@ -31,7 +32,7 @@ def stray_grants(facts: Facts, rules: Rules) -> Iterator[Finding]:
 
 
 def of_job(facts: Facts, rules: Rules, job: Job) -> Iterator[Finding]:
-    lease, claim = job.lease, job.claim
+    lease, record = job.lease, job.assignment
     if lease and job.is_live:
         for gpu in lease.gpus:
             if gpu.numbers and not rules.grantees(gpu).issuperset(c.id for c in lease.cgroups):
@@ -40,14 +41,14 @@ def of_job(facts: Facts, rules: Rules, job: Job) -> Iterator[Finding]:
         if not lease.enforced:
             yield note("watched", f"{lease} is only watched: gpufence does not fence it")
     is_settled = job.is_live and not (lease and lease.provisional)
-    if claim and claim.cgroups and claim.gpus is not None and is_settled and not claim.is_leaving:
-        granted = rules.granted_to(claim.cgroups[0].id, facts.gpus)
+    if record and record.cgroups and record.is_readable and is_settled and not record.is_leaving:
+        granted = rules.granted_to(record.cgroups[0].id, facts.gpus)
         # A static slot goes on listing a GPU that is offline.
-        given = [g for g in facts.gpus if g in claim.gpus]
+        given = [g for g in facts.gpus if g in record.gpus]
         given = [g for g in given if g in granted or not facts.ledger.quarantines_of(g)]
         if given != list(granted):
             theirs, ours = (", ".join(map(str, each)) or "no GPU" for each in (given, granted))
-            message = f"{claim.scheduler} gives {job} {theirs}, and the kernel grants it {ours}"
+            message = f"{job.scheduler} gives {job} {theirs}, and the kernel grants it {ours}"
             yield Finding("scheduler-disagrees", message)
 
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from .. import client, protocol
 from ..errors import GpufenceError, NodeError
+from ..findings import Finding, note, some
 from ..gpu import DeviceFile, Gpu
 from ..node import processes
-from . import Finding, access, hardware, holders, jobs, leases, note, read_gpus, slurm, some
+from . import access, hardware, holders, jobs, leases, read_gpus
 from .access import Access, Subject
 from .facts import Facts
 from .holders import Use
@@ -60,11 +61,11 @@ def _look_at_node() -> Report:
     facts = Facts(with_nvml=True)
     subjects = [access.of_job(facts, job) for job in facts.jobs]
     subjects += filter(None, [access.of_outsider(facts)])
-    report = Report(unchecked=facts.unchecked, is_of_node=True, books=facts.books)
+    report = Report(unchecked=facts.unchecked, is_of_node=True, bookings=facts.bookings)
     _fill(report, facts, subjects, holders.uses(facts))
     report.found += leases.stray_grants(facts, facts.rules) if facts.rules else ()
     report.found += (finding for finding, _, _ in jobs.given_twice(facts.jobs))
-    report.found += (finding for books in facts.books for finding in slurm.compare(books))
+    report.found += facts.scheduler_findings
     report.found += hardware.wrong_files(facts.gpus)
     report.found += hardware.left_out_by_nvml(facts.survey, read_gpus(facts.survey))
     report.found += hardware.notes(facts.survey, facts.gpus)
@@ -76,7 +77,7 @@ def _look_at_node() -> Report:
 def _look_at_job(name: str) -> Report:
     facts = Facts(with_nvml=True)
     job = next((each for each in facts.jobs if each.name == name), None)
-    job = job or next((j for j in facts.jobs if j.claim and j.claim.job_id == name), None)
+    job = job or next((j for j in facts.jobs if j.assignment and j.assignment.job_id == name), None)
     if job is None:
         names = some([each.name for each in facts.jobs if each.name]) or "none"
         known = "; ".join([f"; it has {names}", *facts.unchecked])

@@ -6,18 +6,18 @@ import os
 from .. import client, protocol
 from ..errors import DaemonDownError, NodeError
 from ..fence.rules import Rule
+from ..findings import Finding, note, some
 from ..model import ProcessId, is_within
 from ..node import probe, processes
 from ..protocol import Reply
-from ..schedulers.slurm.steps import may_be_narrowed
-from . import Finding, files_of, no_guard, note, read_gpus, some
+from . import files_of, may_be_narrowed, no_guard, read_gpus
 from .report import Cell, Report, Row, explain
 
 _FROM_OUTSIDE = "only root can probe from outside the job"
 
 
 def verify_own(pid: int | None, name: str | None) -> Report:
-    """With neither, it is about the caller."""
+    """Checks one of the user's processes or jobs, or with neither, the caller."""
     me, process = (processes.identify(each) for each in (os.getpid(), pid or os.getpid()))
     if me is None or process is None:
         raise NodeError(f"there is no process {pid}")

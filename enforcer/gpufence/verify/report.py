@@ -6,16 +6,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..fence.rules import Rule
+from ..findings import Outcome
 from ..gpu import DeviceFile, Gpu
 from ..model import Holder
-from . import Outcome
-from .slurm import Books
+from ..schedulers.api import Bookings
 
 FOREIGN_DENIAL = "another device program denies it"
 
 
 @dataclass(frozen=True)
 class Cell:
+    """What is true of one device file, for one job or process."""
+
     gpu: Gpu
     file: DeviceFile
     given: bool | None  # by the scheduler; None if none has spoken
@@ -70,6 +72,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Occupant:
+    """A process that holds GPUs, and its right to them."""
+
     holder: Holder
     job: str | None
     gpus: tuple[Gpu, ...]
@@ -89,11 +93,13 @@ class Occupant:
 
 @dataclass
 class Report(Outcome):
+    """The findings, with the tables behind them."""
+
     is_of_node: bool = False
     rows: list[Row] = field(default_factory=list)
     occupants: list[Occupant] = field(default_factory=list)
     schedulers: list[str] = field(default_factory=list)  # those that answered
-    books: list[Books] = field(default_factory=list)
+    bookings: list[Bookings] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         rows = [row.as_json() for row in self.rows]

@@ -5,6 +5,8 @@ import sys
 import syslog
 from pathlib import Path
 
+from ..tools import ToolError
+
 # By the slurm.conf key that names each.
 HOOKS = {
     "Prolog": "gpufence-slurm-prolog",
@@ -20,7 +22,7 @@ OTHER_GRES = Path("/run/gpufence/slurm-gres")
 _UNREACHABLE = re.compile("gave no answer|Unable to contact|timed out|Zero Bytes|standby", re.I)
 
 
-class SlurmError(Exception):
+class SlurmError(ToolError):
     """Slurm's files or tools gave no usable answer."""
 
 

@@ -61,7 +61,7 @@ class Context:
 
 
 def has_gpus_to_fence() -> bool:
-    """Only the daemon knows which of AMD's it fences. NVIDIA's files may precede its driver."""
+    """Whether the node has NVIDIA's files, or a daemon that may fence AMD's GPUs."""
     if (link.RUN / "ledger.json").exists() and Path("/sys/class/kfd/kfd").exists():
         return True
     return any(Path("/proc/driver/nvidia/gpus").glob("*")) or any(Path("/dev").glob("nvidia[0-9]*"))

@@ -18,6 +18,8 @@ _RESUMED = "was drained by gpufence, and resumed"
 
 
 class NodeState(NamedTuple):
+    """A node as `scontrol show node` has it."""
+
     flags: frozenset[str]
     reason: str
     offers_gpus: bool
@@ -48,6 +50,8 @@ class NodeState(NamedTuple):
 
 
 class Drains:
+    """Drains and resumes one node, and never touches a drain of anyone else's."""
+
     def __init__(self, slurm: Installation, node: str) -> None:
         self._slurm = slurm
         self._node = node
@@ -87,7 +91,7 @@ class Drains:
         self._update("State=UNDRAIN", f"Reason={_RESUMED}")  # RESUME would end a DOWN as well
 
     def clear_stale_reason(self, state: NodeState) -> None:
-        """After an admin has resumed the node, our reason must not make a later drain ours."""
+        """Clears our reason from a node that an admin resumed, lest a later drain seem ours."""
         if state.reason.startswith(_SIGNATURE) and not (state.is_ours or state.is_anothers):
             self._update(f"Reason={_RESUMED}")
 

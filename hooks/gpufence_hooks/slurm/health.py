@@ -1,6 +1,8 @@
 """The health check: drains the node while gpufence has a problem, and resumes it afterwards."""
 
+import contextlib
 import time
+from pathlib import Path
 
 from .. import link
 from . import say
@@ -10,6 +12,7 @@ from .context import Context, has_gpus_to_fence, saying_errors
 KEY = "HealthCheckProgram"
 
 _PATIENCE_SECONDS = 15
+_USUAL_STATUSES = Path("/var/lib/gpufence/slurm-check-status")
 
 
 def check_for_slurmd(hook: Context) -> int:
@@ -17,11 +20,28 @@ def check_for_slurmd(hook: Context) -> int:
     site = _SiteCheck(hook, hook.site_programs(), inherited_environment(), is_quiet=False)
     site.start()
     succeeded = _check(hook, site)
+    _note_usual_status(hook, site.status())
     return site.status() or int(not succeeded)
 
 
+def _usual_status(node: str) -> int:
+    """What the site's check last gave on a node that it left in use. Slurm ignores the status."""
+    with contextlib.suppress(OSError, ValueError):
+        return int((_USUAL_STATUSES / node).read_bytes())
+    return 0
+
+
+def _note_usual_status(hook: Context, status: int) -> None:
+    if has_gpus_to_fence() and status != _usual_status(hook.node):
+        with saying_errors(), contextlib.suppress(OSError):
+            state = hook.drains.state()
+            if not (state.is_ours or state.is_anothers):
+                _USUAL_STATUSES.mkdir(parents=True, exist_ok=True)
+                (_USUAL_STATUSES / hook.node).write_text(f"{status}\n")
+
+
 def check_now(node: str) -> None:
-    """As the next health check would. The site's own check runs only before a resumption."""
+    """Does now what the next health check would. The site's runs only before a resumption."""
     hook = Context(KEY, node)
     configured = hook.conf.last(KEY)
     programs = [configured] if configured and not is_hook(configured, KEY) else hook.site_programs()
@@ -88,7 +108,7 @@ def _resume(hook: Context, site: _SiteCheck) -> None:
     """A check such as NHC keeps the reason of a drained node, so only its status tells."""
     status = site.status()
     state = hook.drains.state()  # the site's check may have put its own reason there
-    if status:
+    if status not in (0, _usual_status(hook.node)):
         problem = f"not resumed while the site's health check, {site.path}, fails"
         say(f"{hook.node} is {problem}")
         hook.drains.drain(problem, state)

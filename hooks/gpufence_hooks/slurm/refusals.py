@@ -65,7 +65,7 @@ class Refusals:
         return False
 
     def tell_owner(self, job: QueuedJob, problem: str, is_requeued: bool) -> None:
-        """In srun's terminal, and in the job's AdminComment unless the site has put text there."""
+        """Puts the cause into srun's terminal, and into AdminComment unless the site uses that."""
         text = _SIGNATURE + problem
         with contextlib.suppress(SlurmError):
             if not is_requeued:

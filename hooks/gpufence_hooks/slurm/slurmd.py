@@ -4,17 +4,17 @@ import math
 import os
 import re
 import shutil
-import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from .. import tools
 from . import SlurmError
 
 Version = tuple[int, int]
 
-_NAMES = ("slurmd", "slurmd-wlm")  # the second is Debian's
+NAMES = ("slurmd", "slurmd-wlm")  # the second is Debian's
 _CONFIGLESS = Path("/run/slurm/conf/slurm.conf")
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
 _FLAGS = re.compile(r"-([bcCDGhMsvVZ]*)(?:([dfLnN])(.*))?")
@@ -23,14 +23,14 @@ _TOOL_SECONDS = 15
 
 
 class Installation(NamedTuple):
-    """As one slurmd uses it."""
+    """Slurm's tools and its slurm.conf, as one slurmd uses them."""
 
     slurmd: Path | None = None
     conf: Path | None = None  # None leaves it to the tools
     deadline: float = math.inf  # on the monotonic clock: no tool runs past it
 
     def tool(self, name: str) -> str:
-        """Also for slurmd, which works only under that name."""
+        """Finds a program by its plain name, which is the only one under which slurmd works."""
         beside = [self.slurmd.parent, self.slurmd.parent.parent / "bin"] if self.slurmd else []
         search = [*map(str, beside), os.environ.get("PATH", _USUAL_PATH), _USUAL_PATH]
         return shutil.which(name, path=os.pathsep.join(search)) or name
@@ -41,24 +41,21 @@ class Installation(NamedTuple):
         kept = {key: os.environ[key] for key in ("LD_LIBRARY_PATH",) if key in os.environ}
         return kept | {"PATH": _USUAL_PATH} | ({"SLURM_CONF": str(self.conf)} if self.conf else {})
 
-    def run(self, name: str, *arguments: str) -> str:
-        seconds = max(min(_TOOL_SECONDS, self.deadline - time.monotonic()), 0)
+    def run(
+        self,
+        name: str,
+        *arguments: str,
+        variables: Mapping[str, str] | None = None,
+        seconds: float = _TOOL_SECONDS,
+        answers_on_stderr: bool = False,
+    ) -> str:
+        """Runs one of Slurm's tools, with these extra variables. Returns what it prints."""
+        seconds = max(min(seconds, self.deadline - time.monotonic()), 0)
+        environment = {**self.environment, **(variables or {})}
         try:
-            result = subprocess.run(
-                [self.tool(name), *arguments],
-                env=self.environment,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                errors="replace",
-                timeout=seconds,
-            )
-        except OSError as error:
-            raise SlurmError(f"cannot run {name}: {error.strerror}") from error
-        except subprocess.TimeoutExpired:
-            raise SlurmError(f"{name} gave no answer in {seconds:.0f} s") from None
-        if result.returncode != 0:
-            raise SlurmError(f"{name} failed: {' '.join((result.stderr or result.stdout).split())}")
-        return result.stdout
+            return tools.run(self.tool(name), arguments, environment, seconds, answers_on_stderr)
+        except tools.ToolError as error:
+            raise SlurmError(str(error)) from error
 
     def version(self) -> Version:
         return parse_version(self.run("slurmd" if self.slurmd else "scontrol", "-V"))
@@ -76,6 +73,8 @@ class Installation(NamedTuple):
 
 
 class Slurmd(NamedTuple):
+    """A slurmd that runs on this host."""
+
     pid: int
     slurm: Installation
     node: str | None  # None if it goes by the host's name
@@ -120,7 +119,7 @@ def running() -> Iterator[Slurmd]:
 def _inspect(pid: int) -> Slurmd | None:
     try:
         program = Path(os.readlink(f"/proc/{pid}/exe").removesuffix(" (deleted)"))
-        if program.name not in _NAMES or _status(pid)["Uid"].split()[0] != "0":
+        if program.name not in NAMES or _status(pid)["Uid"].split()[0] != "0":
             return None
         arguments, variables = (_words(pid, name) for name in ("cmdline", "environ"))
     except OSError:

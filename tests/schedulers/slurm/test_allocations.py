@@ -78,6 +78,7 @@ def test_case_32_a_gres_conf_that_slurmd_has_not_loaded_is_not_believed(cluster,
     n1.output(GPUFENCE, "disarm")
     assert cluster.submit("$report", "--gres=gpu:1").finished().reports == [({0}, "0")]
     n1.start_daemon()
+    eventually(lambda: "scontrol reconfigure" in str(n1.status()["troubles"]), "a warning")
     job = cluster.submit("$report", "--gres=gpu:1")
     assert "gres.conf has changed since slurmd loaded it" in n1.await_drain()
     assert job.await_state("PENDING").reports == []
@@ -85,6 +86,15 @@ def test_case_32_a_gres_conf_that_slurmd_has_not_loaded_is_not_believed(cluster,
     cluster.reconfigure()
     n1.await_resumed()
     assert job.finished().reports == [({3}, "0")]
+
+
+def test_a_file_that_was_only_touched_refuses_no_job(cluster, n1):
+    cluster.set_up().launch().submit("true", "--gres=gpu:1").finished()
+    n1.stop_daemon()
+    cluster.reconfigure()
+    cluster.sh(f"sleep 0.1; chmod 644 {ETC}/cgroup.conf; touch {ETC}/gres.conf")
+    n1.start_daemon()
+    assert cluster.submit("$report", "--gres=gpu:1").finished().reports == [({0}, "0")]
 
 
 def test_case_32_nor_is_another_order_of_types_in_slurm_conf(cluster, n1):

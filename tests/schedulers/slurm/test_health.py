@@ -43,7 +43,9 @@ def test_verify_compares_the_jobs_the_node_and_the_kernel(cluster, n1):
     told = with_prolog_told(cluster.set_up())
     first = cluster.launch().submit("pause 1", "--gres=gpu:2").paused()
     cluster.write(told, "3\n")
-    second = cluster.submit("pause 1", "--gres=gpu:2", user="bob").paused()
+    # Its task's variables would show the daemon that the lease is too small.
+    hiding = "exec env -u SLURM_JOB_GPUS sh -c 'echo paused 1; sleep 600'"
+    second = cluster.submit(hiding, "--gres=gpu:2", user="bob").paused()
     assert n1.findings() == {
         "scheduler-disagrees": f"Slurm gives job {second.id} (bob) GPU 0 (GPU-a0223334), "
         "GPU 1 (GPU-b1223334), and the kernel grants it GPU 1 (GPU-b1223334)"

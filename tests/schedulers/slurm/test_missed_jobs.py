@@ -2,6 +2,8 @@
 
 import pytest
 
+from gpufence import client, protocol
+from support.cluster import REPORT
 from support.guest import eventually
 from support.node import ALL, GPUFENCE
 
@@ -69,3 +71,13 @@ def test_without_constrain_devices_such_a_job_keeps_slurms_numbers(cluster, n1):
     n1.check_health()
     n1.await_no_lease()
     n1.stop_daemon()
+
+
+def test_such_a_job_is_cancelled_with_the_cause_if_it_cannot_be_leased_or_requeued(cluster, n1):
+    cluster.set_up(cgroup="ConstrainDevices=yes", integrate=False).launch()
+    n1.output("sleep", "4")
+    n1.call(client.ask, protocol.QuarantineGpu("0", "ECC errors"))
+    job = cluster.run("srun", "--nodelist=n1", "--gres=gpu:4", REPORT, user="alice")
+    assert job.returncode and "it is quarantined: ECC errors" in job.stderr, job
+    n1.stop_daemon()
+    n1.sh("rm /var/lib/gpufence/quarantines.json")

@@ -126,6 +126,18 @@ def test_case_30_a_node_that_the_sites_check_holds_down_is_not_resumed(cluster, 
     assert n1.check_health() == (None if status else "disk")
 
 
+def test_a_check_that_fails_on_a_healthy_node_keeps_no_node_down(cluster, n1):
+    check = cluster.script("check", f"[ -e {BROKEN} ] && echo broken")
+    cluster.sh(f"rm -f {BROKEN}")
+    cluster.set_up(f"HealthCheckProgram={check}").launch()
+    n1.sh("rm -f /run/gpufence/slurm-drained")
+    assert n1.run(HEALTH_CHECK, env={"SLURMD_NODENAME": "n1"}).returncode == 1
+    n1.output(GPUFENCE, "quarantine", "0", "--reason", "ECC errors")
+    assert "ECC errors" in n1.drain_reason
+    n1.output(GPUFENCE, "resume", "0")
+    assert n1.drain_reason is None
+
+
 def test_the_sites_check_does_not_wait_for_a_daemon_that_is_down(cluster, n1):
     check = cluster.script("check", f"/usr/bin/touch {BROKEN}")
     cluster.set_up(f"HealthCheckProgram={check}").launch()

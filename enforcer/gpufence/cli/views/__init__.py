@@ -55,7 +55,7 @@ class _Table(Table):
 
 
 def table(*headings: str) -> Table:
-    """In a narrow window, only the long columns fold."""
+    """Makes a table in which, in a narrow window, only the long columns fold."""
     columns = (Column(each, overflow="fold", no_wrap=each not in _LONG) for each in headings)
     return _Table(*columns, box=None, pad_edge=False)
 
@@ -69,7 +69,7 @@ def verdict(can_open: bool) -> Text:
 
 
 def number(index: int | None, mig: dict[str, int] | None) -> str:
-    """As a GPU can be named on the command line."""
+    """Returns a GPU's number in the form that the command line takes."""
     if index is None:
         return "-"
     return f"{index}/{mig['gi']}/{mig['ci']}" if mig else str(index)

@@ -8,14 +8,14 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from ...findings import Outcome, some
 from ...gpu import Gpu
-from ...verify import Outcome, some
 from . import NO_GPU, cell, console, number, table, verdict
 
 if TYPE_CHECKING:
     from ...doctor import Diagnosis
+    from ...schedulers.api import Bookings
     from ...verify.report import Cell, Report, Row
-    from ...verify.slurm import Books
 
 _MOST_ACROSS, _CELL_WIDTH = 8, 9
 _KEY = "S the scheduler gives it   L leased   K the kernel lets it open   H it is held"
@@ -25,7 +25,7 @@ _RIGHTS = {"none": "bold red", "exempt": "yellow", "watched": "yellow"}
 def show_report(report: "Report") -> None:
     screen = console()
     parts = _grid(report.rows, screen.width) if report.is_of_node else _details(report.rows[0])
-    for part in (*parts, *_occupants(report), *map(_books, report.books)):
+    for part in (*parts, *_occupants(report), *map(_bookings, report.bookings)):
         screen.print(part)
         screen.print()
     also = f", and with {' and '.join(report.schedulers)}" if report.schedulers else ""
@@ -137,15 +137,8 @@ def _occupants(report: "Report") -> Iterator[Table]:
     yield from [rows] if rows.rows else ()
 
 
-def _books(books: "Books") -> Table:
-    rows = table("GPU", "Device", "Slurm IDX", "Slurm's jobs", f"Booked on {books.node}")
-    for position, gpu in enumerate(books.gpus):
-        if position in books.booked.positions:
-            booked = "booked"
-        elif books.booked.whole is None:
-            booked = f"{books.booked.amount} of {len(books.gpus)} booked"
-        else:
-            booked = "free"
-        jobs = ", ".join(job.id for job in books.jobs_at(position))
-        rows.add_row(*map(cell, (gpu and _number(gpu), gpu and gpu.device, position, jobs, booked)))
+def _bookings(bookings: "Bookings") -> Table:
+    rows = table("GPU", "Device", *bookings.headings)
+    for gpu, values in bookings.rows:
+        rows.add_row(*map(cell, (gpu and _number(gpu), gpu and gpu.device, *values)))
     return rows

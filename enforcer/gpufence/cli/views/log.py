@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import click
 
 from ...errors import printable
+from ...findings import some
 from ...trail import Record, moment
 from ...trail.history import Tally, Tenure, name_of
-from ...verify import some
 from . import cell, console, table
 
 _COLOURS = {"refusal": "red", "quarantine": "red", "kill": "yellow", "denial": "yellow"}
@@ -25,7 +25,7 @@ _HEADINGS = {
 
 
 def show_records(records: Iterable[Record]) -> None:
-    """Not through rich, which would take minutes over a long log."""
+    """Prints the records without rich, which would take minutes over a long log."""
     for record in records:
         event = click.style(f"{printable(record['event']):10}", _COLOURS.get(record["event"]))
         if record["event"] != "kept":

@@ -32,7 +32,7 @@ def show(status: Reply) -> None:
 
 
 def watch(ask: Callable[[], Reply], as_json: bool) -> NoReturn:
-    """It outlasts a restart of the daemon."""
+    """Shows the status again at each change, even across a restart of the daemon."""
 
     def look() -> Reply:
         try:
@@ -109,7 +109,7 @@ def _gpus(status: Reply, is_narrow: bool) -> Iterator[RenderableType]:
 
 
 def _shortened(uuid: str, others: list[str]) -> str:
-    """Only as far as it still names one GPU on the command line."""
+    """Shortens an id, but only as far as it still names one GPU on the command line."""
     short = uuid[: len("GPU-12345678")]
     return short if sum(each.startswith(short) for each in others) == 1 else uuid
 

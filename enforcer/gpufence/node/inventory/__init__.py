@@ -15,6 +15,8 @@ AmdChoice = Collection[str] | str  # as amd_gpus in the configuration
 
 
 class DeviceRange(NamedTuple):
+    """A run of minors under one major, to be fenced."""
+
     major: int
     first_minor: int
     last_minor: int
@@ -28,21 +30,31 @@ def read_gpus(
     survey: Survey | None = None,
     root: Path = _ROOT,
     adapters: list[drm.Adapter] | None = None,
+    information: nvidia.Information | None = None,
 ) -> list[Gpu]:
-    """NVIDIA's in PCI order, each before its instances, and then AMD's.
+    """Lists NVIDIA's GPUs in PCI order, each before its instances, and then AMD's.
 
-    It can block for as long as the driver is stuck.
+    Unless `information` is given, it can block for as long as the driver is stuck.
     """
     adapters = drm.read_adapters(root) if adapters is None else adapters
-    whole = nvidia.read_gpus(root, adapters, survey or Survey())
+    information = read_information(root) if information is None else information
+    whole = nvidia.read_gpus(root, information, adapters, survey or Survey())
     found = mig.with_instances(whole, survey or Survey(), root)
     first = sum(gpu.problem != EXCLUDED for gpu in whole)
     others = amd.read_gpus(root, adapters, amd_gpus)
     return found + [replace(gpu, index=index) for index, gpu in enumerate(others, first)]
 
 
+def gpu_folders(root: Path = _ROOT) -> list[tuple[str, int]]:
+    return nvidia.identities(root)
+
+
+def read_information(root: Path = _ROOT) -> nvidia.Information:
+    return nvidia.read_information(root)
+
+
 def fenced_ranges(amd_gpus: AmdChoice = "headless", root: Path = _ROOT) -> tuple[DeviceRange, ...]:
-    """It reads no file that a stuck driver would hold up."""
+    """Lists the devices to fence. It reads no file that a stuck driver would hold up."""
     adapters = drm.read_adapters(root)
     files = [file for address in nvidia.addresses(root) for file in drm.files_at(address, adapters)]
     files += (file for gpu in amd.read_gpus(root, adapters, amd_gpus) for file in gpu.drm)
@@ -56,7 +68,7 @@ def fenced_ranges(amd_gpus: AmdChoice = "headless", root: Path = _ROOT) -> tuple
 
 
 def fenced_among(devices: Collection[Device], gpus: Iterable[Gpu]) -> set[Device]:
-    """Those that the guard closes: any file of these GPUs, and the numbers kept for NVIDIA's."""
+    """Picks the devices that the guard closes: these GPUs' files, and NVIDIA's minors."""
     known = {device for gpu in gpus for device in gpu.devices}
     spans = _nvidia_ranges(_ROOT)
     return {each for each in devices if each in known or any(s.includes(*each) for s in spans)}
@@ -70,7 +82,7 @@ def _nvidia_ranges(root: Path) -> list[DeviceRange]:
 
 
 class Fingerprint(NamedTuple):
-    """It changes with the hardware, and wakes no GPU. A MIG change raises no uevent."""
+    """Shows that the hardware has changed, without waking a GPU. MIG raises no uevent."""
 
     folders: list[tuple[str, int]]
     instances: list[tuple[int, int, int]]

@@ -26,7 +26,7 @@ def generation(root: Path) -> str | None:
 
 
 def read_gpus(root: Path, adapters: list[Adapter], choice: Collection[str] | str) -> list[Gpu]:
-    """Those to fence, in ROCm's order."""
+    """Lists the AMD GPUs to fence, in ROCm's order."""
     gpus: list[Gpu] = []
     partitions: Counter[str] = Counter()
     for ordinal, node in enumerate(_gpu_nodes(root, adapters)):

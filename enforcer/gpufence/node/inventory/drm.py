@@ -14,6 +14,8 @@ _NUMBERS = re.compile(rb"([0-9]{1,4}):([0-9]{1,6})\s*")
 
 
 class Adapter(NamedTuple):
+    """A graphics adapter, with its DRM nodes."""
+
     name: str  # its PCI address, but for a platform device
     files: tuple[DeviceFile, ...]
     has_connectors: bool

@@ -27,7 +27,7 @@ def capability_span(root: Path) -> tuple[int, int]:
 
 
 def capability_minors(root: Path) -> dict[str, int]:
-    """By names such as gpu0/gi1 and gpu0/gi1/ci0."""
+    """Maps names such as gpu0/gi1 and gpu0/gi1/ci0 to their capabilities' minors."""
     try:
         return _parse_minors(files.read_text(root / _MINORS))
     except OSError:
@@ -41,13 +41,13 @@ def _parse_minors(text: str) -> dict[str, int]:
 
 
 def listing(root: Path) -> list[tuple[int, int, int]]:
-    """Each instance's GPU's minor, and its two ids."""
+    """Lists each instance as its GPU's minor and its two ids."""
     trees = ((minor, f"{folder}/mig") for minor, folder in _numbered(f"{root}/{_TREE}", "gpu"))
     return sorted((minor, *ids) for minor, tree in trees for ids in _ids_in(tree))
 
 
 def with_instances(gpus: list[Gpu], survey: Survey, root: Path) -> list[Gpu]:
-    """Each before its instances."""
+    """Lists each GPU, followed by its instances."""
     # The driver's table has thousands of lines.
     numbers = functools.cache(lambda: (capability_major(root), capability_minors(root)))
     found = []

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +23,9 @@ _MINOR = re.compile(r"[0-9]{1,7}")
 _UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
 _NOT_STARTED = "NVML does not list it, so the driver has failed to start it"
 
+# The text of each GPU's `information` file, or why it cannot be read, by address in PCI order.
+Information = Mapping[str, str | OSError]
+
 
 class _Entry(NamedTuple):
     """One GPU's folder in procfs."""
@@ -32,7 +35,7 @@ class _Entry(NamedTuple):
 
 
 def character_majors(root: Path) -> dict[str, int]:
-    """By whole names: nvidia-caps-imex-channels can come before nvidia-caps."""
+    """Maps whole names to majors: nvidia-caps-imex-channels can precede nvidia-caps."""
     section = files.read_text(f"{root}/proc/devices").partition("Block devices:")[0]
     found = re.findall(r"^ *([0-9]{1,4})[ \t]+(nvidia\S*)[ \t]*$", section, re.M)
     return {name: int(number) for number, name in reversed(found)}
@@ -44,7 +47,7 @@ def gpu_major(root: Path) -> int:
 
 
 def addresses(root: Path) -> list[str]:
-    """In PCI order."""
+    """Lists the GPUs' addresses in PCI order."""
     found = filter(pci_address, files.names_in(_GPUS.format(root)))
     return sorted(found, key=lambda each: pci_address(each) or ())
 
@@ -58,9 +61,26 @@ def identities(root: Path) -> list[tuple[str, int]]:
     return found
 
 
-def read_gpus(root: Path, adapters: list[drm.Adapter], survey: Survey) -> list[Gpu]:
+def read_information(root: Path) -> Information:
+    """Reads each GPU's file. Before driver 590, that waits for any job's slow exit."""
+    found: dict[str, str | OSError] = {}
+    for address in addresses(root):
+        try:
+            found[address] = files.read_text(_information_path(root, address))
+        except OSError as error:
+            found[address] = error
+    return found
+
+
+def _information_path(root: Path, address: str) -> str:
+    return f"{_GPUS.format(root)}/{address}/information"
+
+
+def read_gpus(
+    root: Path, information: Information, adapters: list[drm.Adapter], survey: Survey
+) -> list[Gpu]:
     major = gpu_major(root)
-    entries = [_read_gpu(root, address, major, survey) for address in addresses(root)]
+    entries = [_parse(root, address, text, major, survey) for address, text in information.items()]
     gpus = [
         replace(gpu, drm=drm.files_at(gpu.address, adapters))
         for gpu in _with_indices(entries, survey.tally, root)
@@ -108,14 +128,10 @@ def _is_closed_to_us(gpu: Gpu, root: Path) -> bool:
     return file.exists() and not os.access(file, os.R_OK | os.W_OK)
 
 
-def _read_gpu(root: Path, address: str, major: int, survey: Survey) -> _Entry:
-    path = f"{_GPUS.format(root)}/{address}/information"
-    try:
-        text = files.read_text(path)
-    except OSError as error:
-        return _Entry(
-            Gpu(address, None, None, major, None, f"cannot read {path}: {error.strerror}")
-        )
+def _parse(root: Path, address: str, text: str | OSError, major: int, survey: Survey) -> _Entry:
+    path = _information_path(root, address)
+    if isinstance(text, OSError):
+        return _Entry(Gpu(address, None, None, major, None, f"cannot read {path}: {text.strerror}"))
 
     lines = (line.partition(":") for line in text.splitlines())
     fields = {key.strip(): value.strip() for key, _, value in lines}

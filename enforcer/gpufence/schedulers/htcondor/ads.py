@@ -9,7 +9,7 @@ from typing import Any
 from ... import gpulist
 from ...errors import RefusedError, SchedulerError, UnusableGpuError
 from ...model import Gpu
-from .. import Assignment, Standing, Verdict
+from ..api import Assignment, JobState, Verdict
 
 Ad = Mapping[str, Any]  # attribute names in lower case
 
@@ -25,7 +25,7 @@ def find_slot(slots: Sequence[Ad], name: str) -> Ad | None:
 def assignment(
     ad: Ad, slots: Sequence[Ad], gpus: Sequence[Gpu], withheld: Collection[str] = ()
 ) -> Assignment:
-    """For a job that is about to start. A static slot goes on listing the ids that are offline."""
+    """Reads the GPUs of a job that is about to start, without those that are offline."""
     if ad.get("partitionableslot"):
         raise RefusedError(
             f"{ad['name']} is partitionable: it lists every GPU and runs no job itself"
@@ -37,18 +37,18 @@ def assignment(
     return _assigned(ad, slots, gpus, withheld)
 
 
-def standing(ad: Ad, slots: Sequence[Ad], gpus: Sequence[Gpu]) -> Standing:
+def job_state(ad: Ad, slots: Sequence[Ad], gpus: Sequence[Gpu]) -> JobState:
     if ad.get("state") == "Claimed":
         # The startd gives a backfill job's GPUs away first, and evicts it at its next poll.
         verdict = Verdict.YIELDS if ad.get("backfillslot") else Verdict.RUNS
     elif ad.get("state") == "Preempting":
         verdict = Verdict.IS_KILLED if ad.get("activity") == "Killing" else Verdict.VACATES
     else:
-        return Standing(Verdict.IS_UNKNOWN)
+        return JobState(Verdict.IS_UNKNOWN)
     try:
-        return Standing(verdict, _assigned(ad, slots, gpus))
+        return JobState(verdict, _assigned(ad, slots, gpus))
     except RefusedError:
-        return Standing(verdict)
+        return JobState(verdict)
 
 
 def has_gpus(ad: Ad) -> bool:
@@ -126,7 +126,7 @@ def _resolve(gpu_id: str, ad: Ad, gpus: Sequence[Gpu]) -> Gpu:
 
 
 def _property(ad: Ad, gpu_id: str, name: str) -> str | None:
-    """From the GPU's nested ad, or from the flat attributes of -not-nested."""
+    """Reads a GPU's property from its nested ad, or from -not-nested's flat attributes."""
     stem = re.sub(r"\W", "_", gpu_id).lower()
     nested = ad.get(f"gpus_{stem}")
     value = nested.get(name) if isinstance(nested, dict) else ad.get(stem + name)

@@ -1,23 +1,28 @@
 """Reads HTCondor's configuration through condor_config_val."""
 
+import asyncio
 import os
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
-import gpufence_hooks
+from gpufence_hooks.tools import run
 
 from ...errors import SchedulerError
 from .. import tools
+from . import WRAPPER_FILE
 
 WRAPPER = "USER_JOB_WRAPPER"
+
+_FOR_STARTER = re.compile(f"^STARTER|{WRAPPER}|BASE_CGROUP|DOCKER|_HOOK_|MOUNT_UNDER|USE_PID_NAME")
 
 Settings = Mapping[str, str]  # by names in upper case
 
 
 async def run_from_path(tool: str, *arguments: str, **variables: str) -> str:
     """Runs one of HTCondor's tools where no startd says which."""
-    return await tools.run(tools.find(tool) or tool, arguments, {**os.environ, **variables})
+    environment = {**os.environ, **variables}
+    return await tools.ask(run, tool, arguments, environment, tools.ANSWER_SECONDS)
 
 
 class Reader:
@@ -27,7 +32,13 @@ class Reader:
         self._run = run
 
     async def settings(self) -> dict[str, str]:
-        dump = await self._run("condor_config_val", "-dump", "-expand")
+        """Reads each setting as the daemon that uses it does: it can be under `if $(IsStarter)`."""
+        startd, starter = await asyncio.gather(*map(self._dump, ("STARTD", "STARTER")))
+        for_startd = {name: v for name, v in startd.items() if not _FOR_STARTER.search(name)}
+        return for_startd | {name: v for name, v in starter.items() if _FOR_STARTER.search(name)}
+
+    async def _dump(self, daemon: str) -> dict[str, str]:
+        dump = await self._run("condor_config_val", "-subsystem", daemon, "-dump", "-expand")
         return {name.upper(): v for name, v in re.findall(r"^([\w.]+) = *(.*?) *$", dump, re.M)}
 
     async def sources(self) -> list[str]:
@@ -36,7 +47,7 @@ class Reader:
         return re.findall(r"^\t(\S.*?) *$", listing, re.M)
 
     async def directories(self) -> list[str]:
-        """Those of LOCAL_CONFIG_DIR."""
+        """Lists the directories of LOCAL_CONFIG_DIR."""
         dump = await self._run("condor_config_val", "-dump", "-expand", "^LOCAL_CONFIG_DIR$")
         found = re.search(r"^LOCAL_CONFIG_DIR = (.*)", dump, re.M | re.I)
         return re.findall(r"[^,\s]+", found[1]) if found else []
@@ -51,7 +62,7 @@ class Reader:
 
 
 def is_our_wrapper(value: str) -> bool:
-    return Path(value).name == gpufence_hooks.HTCONDOR_WRAPPER
+    return Path(value).name == WRAPPER_FILE
 
 
 def wrapper_flaw(settings: Settings) -> str | None:

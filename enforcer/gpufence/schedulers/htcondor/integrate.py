@@ -3,17 +3,15 @@
 import asyncio
 import functools
 import re
+import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-import gpufence_hooks
-
-from ... import paths
-from ...errors import GpufenceError
-from .. import integration, tools
+from ...errors import GpufenceError, SchedulerError
+from .. import integration
 from ..installed import hook_path, why_closed_to_users
 from ..integration import Integration
-from . import advert, offline
+from . import CRON_OPTION, SITE_WRAPPER_VARIABLE, WRAPPER_FILE, advert, offline
 from .configuration import WRAPPER, Reader, Settings, is_our_wrapper, run_from_path, wrapper_flaw
 
 FILE_NAME = "99-gpufence"
@@ -30,7 +28,11 @@ _OFFLINE = "OFFLINE_MACHINE_RESOURCE_GPUs"
 # With this in its environment, condor_config_val shows the site's own settings.
 _SKIP = "GPUFENCE_SKIP_OWN_LINES"
 _HEADING = "# gpufence: keep these lines after any that set"
-_OWN_LINE = re.compile(r"gpufence|AssignedDisk|^\s*(#|$)|\\\s*$", re.I)
+_OWN_LINE = re.compile(r"gpufence|AssignedDisk|\A\s*(#|\Z)", re.I)
+# A value from @=TAG to @TAG, or a line with those that its backslashes join to it.
+_LOGICAL_LINE = re.compile(
+    r"[^#\n]*@=(\w+)\s*\n(?:.*\n)*?\s*@\1\b.*\n?|(?:[^#\n].*\\[ \t\r]*\n)*.*\n?"
+)
 
 # What the wrapper has told the starter. Newer starters gather such attributes in one ad.
 _FAILURE = "(TARGET.ChirpDelayedAttrs.ChirpGpufenceFailure ?: TARGET.ChirpGpufenceFailure)"
@@ -47,14 +49,14 @@ _DELAYING_POLICIES = {"WANT_SUSPEND": ("false", "false"), "MAXJOBRETIREMENTTIME"
 
 
 def _lines() -> Integration:
-    """It reads the site's settings where it can."""
-    wrapper = hook_path(gpufence_hooks.HTCONDOR_WRAPPER)
+    """Makes our lines, from the site's own settings where they can be read."""
+    wrapper = hook_path(WRAPPER_FILE)
     warnings = []
     if problem := why_jobs_cannot_run(wrapper):
         warnings.append(
             f"jobs cannot run {wrapper}: {problem}; install gpufence under /opt or /usr"
         )
-    if not tools.find("condor_config_val"):
+    if not shutil.which("condor_config_val"):
         warnings.append(
             f"condor_config_val is not on PATH, so an existing {WRAPPER} is not chained, "
             "and a slot type's own START gets no clause"
@@ -67,7 +69,7 @@ def _lines() -> Integration:
 def integrate() -> Integration:
     """The lines, with a warning for each file that they must follow."""
     found = _lines()
-    site = asyncio.run(_site().settings()) if tools.find("condor_config_val") else {}
+    site = asyncio.run(_site().settings()) if shutil.which("condor_config_val") else {}
     for name, value in site.items():
         if name.endswith(WRAPPER) and value and not is_our_wrapper(value):
             found.warnings.append(
@@ -79,13 +81,18 @@ def integrate() -> Integration:
 
 def update(file: Path | None, writes: bool) -> Integration:
     """Finds the files that must change, and changes them if `writes`."""
-    if not tools.find("condor_config_val"):
+    if not shutil.which("condor_config_val"):
         raise GpufenceError("condor_config_val is not on PATH, so the configuration cannot be read")
     found, texts = _plan(file)
     if writes and found.changed:
+        before = {path: integration.read_text(path) for path in texts}
         integration.write(texts)
-        # Lines that cannot be skipped may have hidden a setting of the site's until now.
-        integration.write(_plan(found.file)[1])
+        try:
+            # Lines that cannot be skipped may have hidden a setting of the site's until now.
+            integration.write(_plan(found.file)[1])
+        except SchedulerError as error:
+            integration.write(before)
+            raise GpufenceError(f"HTCondor rejects the result, so it is undone: {error}") from error
         for path in (each for each, text in texts.items() if not text):
             path.unlink()
     if writes or not found.changed:
@@ -137,7 +144,7 @@ def replaced_settings(settings: Settings) -> Iterator[str]:
     """The names of those of our settings that are not in force."""
     if flaw := wrapper_flaw(settings):
         yield flaw.split()[0]
-    joblist = "STARTD." * ("STARTD.STARTD_CRON_JOBLIST" in settings) + "STARTD_CRON_JOBLIST"
+    joblist = _names_of("STARTD_CRON_JOBLIST", settings)[-1]
     if "GPUFENCE" not in re.split(r"[\s,]+", settings.get(joblist, "").upper()):
         yield joblist
     yield from (n for n in filter(START_NAME.fullmatch, settings) if "Gpufence" not in settings[n])
@@ -145,20 +152,31 @@ def replaced_settings(settings: Settings) -> Iterator[str]:
 
 
 def replaced_hold_policies(settings: Settings) -> list[str]:
-    names = ["STARTD_ATTRS", *(name for name, _, _ in _hold_policies(settings))]
+    names = [
+        *_names_of("STARTD_ATTRS", settings),
+        *(name for name, _, _ in _hold_policies(settings)),
+    ]
     return [name for name in names if "Gpufence" not in settings.get(name, "")]
 
 
+def _names_of(name: str, site: Settings) -> list[str]:
+    """A setting's name, and then its STARTD. form if the site uses that, since it would win."""
+    return [name, *filter(site.__contains__, [f"STARTD.{name}"])]
+
+
 def without_our_lines(text: str) -> str:
-    """A line that the site has put among ours is kept."""
-    kept = []
-    is_ours = has_condition = False
-    for line in text.splitlines(keepends=True):
+    """Removes gpufence's block, but keeps the lines that the site has put into it."""
+    kept, is_ours = [], False
+    has_condition, depth = False, 0  # the depth is that of the site's own conditions
+    for line in (found[0] for found in _LOGICAL_LINE.finditer(text)):
         is_ours = is_ours or line.startswith(_HEADING)
+        word = "".join(line.lower().split()[:1])
         has_condition = has_condition or (is_ours and _SKIP in line)
-        is_last = line.strip() == "endif" if has_condition else offline.MACRO_PREFIX in line
-        if not (is_ours and (is_last or _OWN_LINE.search(line))):
+        is_theirs = is_ours and word in ("if", "elif", "else") and _SKIP not in line
+        is_last = (word, depth) == ("endif", 0) if has_condition else offline.MACRO_PREFIX in line
+        if not is_ours or is_theirs or not (is_last or _OWN_LINE.search(line)):
             kept.append(line)
+        depth += (is_theirs and word == "if") - (depth > 0 and word == "endif")
         if is_last:
             is_ours = has_condition = False
     return "".join(kept) if "".join(kept).strip() else ""
@@ -173,7 +191,7 @@ def configuration(wrapper: Path, site: Settings) -> str:
     )
     sections = (
         _wrapper_lines(wrapper, site),
-        _cron_lines(wrapper),
+        _cron_lines(wrapper, site),
         _start_lines(site),
         _hold_lines(site),
         _offline_lines(),
@@ -194,18 +212,18 @@ def _wrapper_lines(wrapper: Path, site: Settings) -> list[str]:
         if theirs:
             lines.append("# The site's own wrapper runs next, inside the fence.")
         if theirs or chained_above:
-            lines.append(f"{prefix}{_CHAIN_NAME} = {gpufence_hooks.SITE_WRAPPER_VARIABLE}")
+            lines.append(f"{prefix}{_CHAIN_NAME} = {SITE_WRAPPER_VARIABLE}")
             lines.append(f"{prefix}{_CHAIN_VALUE} = {theirs}".rstrip())
             chained_above = True
     return lines
 
 
-def _cron_lines(wrapper: Path) -> list[str]:
+def _cron_lines(wrapper: Path, site: Settings) -> list[str]:
     return [
         "# Publishes the node's health: condor_status -af Machine GpufenceReady GpufenceProblem",
-        "STARTD_CRON_JOBLIST = $(STARTD_CRON_JOBLIST) GPUFENCE",
+        *(f"{name} = $({name}) GPUFENCE" for name in _names_of("STARTD_CRON_JOBLIST", site)),
         f"STARTD_CRON_GPUFENCE_EXECUTABLE = {wrapper}",
-        f"STARTD_CRON_GPUFENCE_ARGS = {gpufence_hooks.CRON_OPTION}",
+        f"STARTD_CRON_GPUFENCE_ARGS = {CRON_OPTION}",
         "STARTD_CRON_GPUFENCE_MODE = WaitForExit",
         "STARTD_CRON_GPUFENCE_PERIOD = 1",
     ]
@@ -229,7 +247,7 @@ def _hold_lines(site: Settings) -> list[str]:
         f"GPUFENCE_FAILURE = {_FAILURE}",
         "GPUFENCE_HOLD = ($(GPUFENCE_FAILURE).Run == TARGET.NumShadowStarts) =?= true",
         f"{_HOLDS} = true",
-        f"STARTD_ATTRS = $(STARTD_ATTRS) {_HOLDS}",
+        *(f"{name} = $({name}) {_HOLDS}" for name in _names_of("STARTD_ATTRS", site)),
         *(
             f"{name} = ifThenElse({_condition(name)}, {value}, $({name}:{default}))"
             for name, value, default in _hold_policies(site)
@@ -256,7 +274,7 @@ def _hold_policies(site: Settings) -> Iterator[tuple[str, str, str]]:
 def _offline_lines() -> list[str]:
     return [
         "# The daemon lists the GPUs that are out of use, for the running startd alone.",
-        f"include ifexist : {paths.HTCONDOR_OFFLINE}",
+        f"include ifexist : {offline.FILE}",
         f"{_OFFLINE} = $({_OFFLINE}) $({offline.MACRO_PREFIX}$(PID))",
     ]
 

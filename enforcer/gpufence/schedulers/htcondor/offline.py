@@ -15,6 +15,7 @@ from ...node import processes
 from . import ads, starters
 from .startd import Startd
 
+FILE = paths.RUN / "htcondor-offline"  # the startd's configuration includes it
 MACRO_PREFIX = "GPUFENCE_OFFLINE_"
 
 _RECONFIG_SECONDS = 15
@@ -47,10 +48,10 @@ async def set_ids(startd: Startd, ids: Collection[str]) -> None:
 
 
 def clear_all() -> None:
-    """Needs no daemon."""
+    """Puts every GPU back online. It needs no daemon."""
     macros = _read()
-    paths.HTCONDOR_OFFLINE.unlink(missing_ok=True)
-    for process in filter(starters.is_startd, processes.everyone() if macros else ()):
+    FILE.unlink(missing_ok=True)
+    for process in starters.running_startds() if macros else ():
         if _macro(startd := Startd(process)) in macros:
             startd.reconfigure()
 
@@ -61,7 +62,7 @@ def _macro(startd: Startd) -> str:
 
 def _read() -> dict[str, str]:
     try:
-        text = paths.HTCONDOR_OFFLINE.read_text(errors="replace")
+        text = FILE.read_text(errors="replace")
     except FileNotFoundError:
         return {}
     return dict(_LINE.findall(text))
@@ -76,4 +77,4 @@ def _write(startd: Startd, ids: str | None) -> None:
     if ids is not None:
         lists[_macro(startd)] = ids
     text = "".join(f"{macro} = {value}\n" for macro, value in lists.items())
-    files.replace(paths.HTCONDOR_OFFLINE, text, 0o644)
+    files.replace(FILE, text, 0o644)

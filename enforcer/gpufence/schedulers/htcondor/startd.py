@@ -4,18 +4,23 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
+from gpufence_hooks.tools import run
+
+from ...coalesce import SharedCall
 from ...errors import SchedulerError, describe
 from ...model import ProcessId
 from ...node import processes
-from ...sharing import SharedCall
 from .. import tools
 from .ads import Ad
 
 
 class Startd:
+    """One running startd, and the tools that belong to it."""
+
     def __init__(self, process: ProcessId) -> None:
         self.process = process
         self.offline_since: dict[str, int] = {}  # the ids that we took out, and at which tick
@@ -31,16 +36,19 @@ class Startd:
                 self._environment["CONDOR_CONFIG"] = config
 
     async def slot_ads(self, *slots: str) -> list[Ad]:
-        """At least those slots, and every slot that has GPUs."""
+        """Returns the ads of at least those slots, and of every slot that has GPUs."""
         self._wanted_slots.update(slots)
         return await self._queries.result()
 
     async def _query(self) -> list[Ad]:
         slots, self._wanted_slots = sorted(self._wanted_slots), set()
+        return await tools.ask(self._read_ads, slots)
+
+    def _read_ads(self, slots: list[str]) -> list[Ad]:
         named = f'stringListMember(splitSlotName(Name)[0], "{",".join(slots)}")'
         wanted = f"AssignedGPUs =!= undefined || {named}"
-        address = await self._address()
-        output = await self.run("condor_status", "-direct", address, "-json", "-constraint", wanted)
+        address = self._address()
+        output = self._run("condor_status", "-direct", address, "-json", "-constraint", wanted)
         try:
             # Attribute names ignore case.
             ads = json.loads(
@@ -61,12 +69,12 @@ class Startd:
         """
         processes.kill(self.process, signal.SIGHUP)
 
-    async def _address(self) -> str:
+    def _address(self) -> str:
         if self._address_file is None or not self._address_file.exists():
             pairs = itertools.pairwise(processes.command_line(self.process))
             local_name = next((pair for pair in pairs if pair[0] == "-local-name"), ())
             question = ("-subsystem", "STARTD", *local_name, "STARTD_ADDRESS_FILE")
-            self._address_file = Path((await self.run("condor_config_val", *question)).strip())
+            self._address_file = Path(self._run("condor_config_val", *question).strip())
         try:
             address = self._address_file.read_text(errors="replace").partition("\n")[0].strip()
         except OSError as error:
@@ -76,7 +84,11 @@ class Startd:
         return address
 
     async def run(self, name: str, *arguments: str) -> str:
-        tool = tools.find(name, self._tool_directories)
+        return await tools.ask(self._run, name, *arguments)
+
+    def _run(self, name: str, *arguments: str) -> str:
+        search = [*os.get_exec_path(), *map(str, self._tool_directories)]
+        tool = shutil.which(name, path=os.pathsep.join(search))
         if tool is None:
             raise SchedulerError(f"cannot ask the startd: {name} is not on the daemon's PATH")
-        return await tools.run(tool, arguments, self._environment)
+        return run(tool, arguments, self._environment, tools.ANSWER_SECONDS)

@@ -7,16 +7,15 @@ import re
 import signal
 from collections.abc import Callable, Sequence
 
-import gpufence_hooks
-
 from ...errors import RefusedError
 from ...model import ProcessId
 from ...node import processes
 from ...node.cgroups import lineage
+from . import WRAPPER_FILE
 
 
 def starter_above(process: ProcessId) -> ProcessId | None:
-    """A pilot job runs a startd and starters of its own, but never as root."""
+    """Finds a process's starter. A pilot job has starters of its own, but they are not root's."""
     for child, parent in itertools.pairwise(processes.ancestors(process)):
         if _runs(child, "condor_starter") and is_startd(parent):
             return child
@@ -27,8 +26,12 @@ def is_startd(process: ProcessId) -> bool:
     return _runs(process, "condor_startd")
 
 
+def running_startds() -> list[ProcessId]:
+    return list(filter(is_startd, processes.everyone()))
+
+
 def running_starters() -> dict[ProcessId, list[ProcessId]]:
-    """Each with its job's processes. One whose job waits in the wrapper is left out."""
+    """Maps each starter to its children, leaving out those whose job waits in the wrapper."""
     everyone = list(processes.everyone())
     jobs: dict[ProcessId, list[ProcessId]] = {
         process: [] for process in everyone if _runs(process, "condor_starter")
@@ -36,7 +39,7 @@ def running_starters() -> dict[ProcessId, list[ProcessId]]:
     for process in everyone:
         parent = next(processes.ancestors(process), None)
         program = processes.program(process) if parent in jobs else None
-        if parent and program and program.name == gpufence_hooks.HTCONDOR_WRAPPER:
+        if parent and program and program.name == WRAPPER_FILE:
             del jobs[parent]
         elif parent and program and program.name != "condor_starter":
             jobs[parent].append(process)
@@ -44,9 +47,9 @@ def running_starters() -> dict[ProcessId, list[ProcessId]]:
 
 
 def is_before_its_job(process: ProcessId) -> bool:
-    """A starter's child becomes the wrapper, and that waits until the last lease is killed."""
+    """Whether a starter's child is still its copy or the wrapper, and not yet the job."""
     program = processes.program(process)
-    return program is None or program.name in ("condor_starter", gpufence_hooks.HTCONDOR_WRAPPER)
+    return program is None or program.name in ("condor_starter", WRAPPER_FILE)
 
 
 def has_successor(starter: ProcessId, startd: ProcessId, slot: str) -> bool:
@@ -88,7 +91,7 @@ def is_named_for(cgroup_path: str, slot: str) -> bool:
 
 
 def job_uid(starter: ProcessId) -> int:
-    """For a job that has no process yet. A starter works in a directory of its job's user."""
+    """Finds the user of a job with no process yet: its starter works in their directory."""
     return os.stat(f"/proc/{starter.pid}/cwd").st_uid
 
 
@@ -101,7 +104,7 @@ def send_job_back(starter: ProcessId) -> None:
 
 
 def of_startd(startd: ProcessId) -> dict[ProcessId, str]:
-    """Its starters, oldest first, each with its slot."""
+    """Maps a startd's starters to their slots, oldest first."""
     found = {}
     for child in sorted(processes.children(startd), key=lambda each: each.started):
         with contextlib.suppress(RefusedError, ProcessLookupError):

@@ -1,12 +1,14 @@
 """Whether HTCondor's files give each new starter our wrapper. A starter reads them as it starts."""
 
 import math
-import time
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from ... import files
+from ...background import in_thread
 from ...node import processes
+from ...timeouts import now
 from . import configuration
 from .startd import Startd
 
@@ -20,14 +22,14 @@ class Wiring:
     flaw: str | None  # why jobs do not get the wrapper
     job_parents: frozenset[str]  # the cgroups below which the starters may make their jobs'
     changes: dict[str, int]  # of each file and directory that was read, in nanoseconds
-    expires: float = math.inf  # on the monotonic clock
+    expires: float = math.inf  # on the daemon's clock
 
     @classmethod
     async def read(cls, startd: Startd) -> "Wiring":
         config = configuration.Reader(startd.run)
         # Before the settings, so that an edit in between shows as a change at the next look.
         read = [*await config.sources(), *await config.directories()]
-        changes = {path: files.changed_at(path) for path in read}
+        changes = await in_thread(_change_times, read)
         settings = await config.settings()
         base = settings.get("STARTER.BASE_CGROUP", settings.get("BASE_CGROUP", "htcondor"))
         own = PurePosixPath(processes.cgroup_path(startd.process))
@@ -36,17 +38,21 @@ class Wiring:
         return cls(configuration.wrapper_flaw(settings), parents, changes)
 
     @classmethod
-    def unread(cls, last: "Wiring | None") -> "Wiring":
+    async def unread(cls, last: "Wiring | None") -> "Wiring":
         """Stands in for a reading that fails, until a file changes again or a minute has passed."""
         last = last or cls(None, frozenset(), {})
-        changes = {path: files.changed_at(path) for path in last.changes}
-        return replace(last, changes=changes, expires=time.monotonic() + _RETRY_SECONDS)
+        changes = await in_thread(_change_times, last.changes)
+        return replace(last, changes=changes, expires=now() + _RETRY_SECONDS)
 
-    @property
-    def is_outdated(self) -> bool:
-        return time.monotonic() >= self.expires or files.have_changed(self.changes)
+    async def is_outdated(self) -> bool:
+        return now() >= self.expires or await in_thread(files.have_changed, self.changes)
 
     @property
     def last_change(self) -> float:
-        """As a Unix time."""
+        """When a file last changed, as a Unix time."""
         return max(self.changes.values(), default=0) / 1e9
+
+
+def _change_times(paths: Iterable[str]) -> dict[str, int]:
+    """Returns each file's time of change. That can stall on a pool's file server."""
+    return {path: files.changed_at(path) for path in paths}

@@ -1,5 +1,6 @@
 """What slurmctld says of jobs and of a node."""
 
+import contextlib
 import re
 import secrets
 import socket
@@ -23,6 +24,7 @@ _FIELDS = (
 # In any other state a job has not begun, or has given its resources back.
 _LIVE_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
 _ASKS_FOR_A_SHARE = re.compile(rf"(?:^|,)(?:gres[/:])?(?:{'|'.join(SHARED_KINDS)})\b")
+_CANNOT_BE_REQUEUED = re.compile("Only batch jobs|operation is presently disabled")
 _DETAIL = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=\d+ GRES=(.*)\n", re.M)
 _DETAILS = re.compile(f"(?:{_DETAIL.pattern})+", re.M)
 _NUMBER = re.compile(r"[0-9]{1,10}")
@@ -33,6 +35,8 @@ _GRES = re.compile(rf"[^:(]+((?:{_GRES_TYPE})*?)(?::([0-9]{{1,18}})[KMG]?)?(?:\(
 
 @dataclass(frozen=True)
 class Record:
+    """One job, as squeue lists it."""
+
     id: str
     own_name: str  # 7_2 or 7+0, where the plain id would stand for the whole array or pack
     state: str
@@ -46,7 +50,7 @@ class Record:
 
 
 class Use(NamedTuple):
-    """Of a node's GPUs."""
+    """Which of a node's GPUs are given out."""
 
     amount: int  # of whole ones
     whole: frozenset[int] | None  # positions; None where Slurm keeps only the count
@@ -58,6 +62,8 @@ class Use(NamedTuple):
 
 
 class Controller:
+    """Asks slurmctld, through squeue and scontrol."""
+
     def __init__(self, slurm: Installation) -> None:
         self._slurm = slurm
 
@@ -90,11 +96,20 @@ class Controller:
         text = await self._show("node", node, {})
         return _node_field(text, "Gres"), _node_field(text, "GresUsed")
 
-    async def requeue(self, job: Record) -> None:
-        await self._run("scontrol", "requeue", job.own_name.partition("+")[0])
+    async def send_back(self, job: Record, reason: str) -> None:
+        """Requeues a job, or else tells it why and cancels it, as Slurm does if Prolog fails."""
+        name = job.own_name.partition("+")[0]
+        try:
+            await self._run("scontrol", "requeue", name)
+        except SchedulerError as error:
+            if not _CANNOT_BE_REQUEUED.search(str(error)):
+                raise
+            with contextlib.suppress(SchedulerError):
+                await self._run("scontrol", "notify", job.id, reason)
+            await self._run("scancel", name)
 
     async def local_node(self) -> str:
-        """As slurmd finds it without -N. slurm.conf does not list a dynamic node."""
+        """Finds this host's node as slurmd does without -N. A dynamic one has the host's name."""
         names = (await self._run("scontrol", "show", "aliases")).split()
         if len(names) > 1:
             raise SchedulerError(f"Slurm has {len(names)} nodes for this host, and not one")
@@ -105,12 +120,12 @@ class Controller:
         return parse_queue(await self._run("squeue", "--all", "--noheader", layout, *filters))
 
     async def _show(self, kind: str, name: str, variables: Mapping[str, str]) -> str:
-        arguments = ("--all", "--details", "show", kind, name)
-        environment = {**self._slurm.environment, **variables}
-        return await tools.run(self._slurm.tool("scontrol"), arguments, environment)
+        return await self._run("scontrol", "--all", "--details", "show", kind, name, **variables)
 
-    async def _run(self, tool: str, *arguments: str) -> str:
-        return await tools.run(self._slurm.tool(tool), arguments, self._slurm.environment)
+    async def _run(self, tool: str, *arguments: str, **variables: str) -> str:
+        return await tools.ask(
+            self._slurm.run, tool, *arguments, variables=variables, seconds=tools.ANSWER_SECONDS
+        )
 
 
 def parse_queue(output: str) -> list[Record]:

@@ -15,7 +15,7 @@ _RANGE = re.compile(rf"(\d{{1,{_MOST_DIGITS}}})(?:-(\d{{1,{_MOST_DIGITS}}}))?", 
 
 
 def expand(text: str) -> list[str]:
-    """For a node's devices. A job's nodes can be too many."""
+    """Expands a list of a node's devices. A list of a job's nodes can be too long for this."""
     names: list[str] = []
     for parts in _entries(text):
         count = math.prod(sum(map(len, _ranges(part))) for part in parts[1::2])
@@ -31,7 +31,7 @@ def includes(text: str, name: str) -> bool:
 
 
 def numbers(text: str) -> list[str]:
-    """From 0-2,07. Leading zeros stay."""
+    """Expands ranges such as 0-2,07. Leading zeros stay."""
     ranges = _ranges(text)
     if sum(len(each) for each, _ in ranges) >= _MOST_NAMES:
         raise _malformed(text)
@@ -39,7 +39,7 @@ def numbers(text: str) -> list[str]:
 
 
 def _entries(text: str) -> list[list[str]]:
-    """Each as its plain parts, with what was in brackets between them."""
+    """Splits each entry into its plain parts, with what was in brackets between them."""
     entries = _ENTRY.findall(text)
     if ",".join(entries) != text:
         raise _malformed(text)
@@ -47,7 +47,7 @@ def _entries(text: str) -> list[list[str]]:
 
 
 def _matches(parts: list[str], name: str) -> bool:
-    """Where brackets adjoin, digits can be split many ways. So it keeps every place reached."""
+    """Matches a name. Digits split many ways where brackets adjoin, so it tries them all."""
     ends = {0}
     for at, part in enumerate(parts):
         if not ends:
@@ -69,7 +69,7 @@ def _ends_of_numbers(name: str, start: int, ranges: list[tuple[range, int]]) -> 
 
 
 def _ranges(text: str) -> list[tuple[range, int]]:
-    """Each with its least number of digits."""
+    """Reads the ranges, each with its least number of digits."""
     found = [_RANGE.fullmatch(each) for each in text.split(",")]
     ranges = [(range(int(m[1]), int(m[2] or m[1]) + 1), len(m[1])) for m in found if m]
     if len(ranges) < len(found) or not all(each for each, _ in ranges):

@@ -6,7 +6,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpufence_hooks.slurm import HOOKS, SlurmError, slurmd
@@ -65,7 +65,10 @@ def update(file: Path | None, writes: bool) -> Integration:
         found, texts = _plan(site, site.path, file.resolve() if file else None)
     found.changed = integration.differing(texts)
     if writes:
+        is_new = file is not None and not file.exists()
         integration.write(texts)
+        if is_new:  # Slurm's tools do not tell their version while an included file is missing
+            return replace(update(file, writes), changed=found.changed)
     return found
 
 

@@ -8,15 +8,14 @@ from pathlib import Path
 from gpufence_hooks.slurm.conf import Conf
 from gpufence_hooks.slurm.slurmd import Slurmd, Version
 
-from .. import tools
 from . import gres
 
 _CAN_LEAVE_CGROUPS_ALONE = (24, 5)
 _LISTING_SECONDS = 120  # NVML's detection wakes every GPU
 
 
-async def list_devices(slurmd: Slurmd, node: str, conf: Conf, version: Version) -> gres.DeviceList:
-    """Even for -G, slurmd goes through half of its start-up. Each side effect is turned aside."""
+def list_devices(slurmd: Slurmd, node: str, conf: Conf, version: Version) -> gres.DeviceList:
+    """Runs `slurmd -G`. That goes through half of slurmd's start, so it gets scratch files."""
     with tempfile.TemporaryDirectory(prefix="gpufence-slurm-") as name:
         scratch, original = Path(name), conf.files[0]
         # It would rewrite a file in its spool directory, and add to the running slurmd's log.
@@ -27,11 +26,11 @@ async def list_devices(slurmd: Slurmd, node: str, conf: Conf, version: Version) 
             replaced["cgroup.conf"] = b"CgroupPlugin=disabled\n"
         mirror = _mirror(original.parent.resolve(), scratch / "mirror", replaced)
         slurm = slurmd.slurm._replace(conf=mirror / original.name)
-        output = await tools.run(
-            slurm.tool("slurmd"),
-            ["-G", "-D", "-N", node, *slurmd.dynamic],  # without -D, 24.11.0 to .2 detach
-            slurm.environment | _own_authentication(conf, scratch),
-            _LISTING_SECONDS,
+        output = slurm.run(
+            "slurmd",
+            *("-G", "-D", "-N", node, *slurmd.dynamic),  # without -D, 24.11.0 to .2 detach
+            variables=_own_authentication(conf, scratch),
+            seconds=_LISTING_SECONDS,
             answers_on_stderr=True,
         )
     return gres.parse(output)

@@ -15,7 +15,7 @@ _TICK_SECONDS = 0.02  # a process's start time is rounded down
 
 
 def signature(slurmd: Slurmd, watched_files: Iterable[str]) -> str:
-    """It changes at each load. Under -D slurmd keeps its pid, but each exec gets new addresses."""
+    """Returns a value that changes at each load. Under -D only slurmd's addresses do."""
     signs: list[object] = [processes.identify(slurmd.pid)]
     with contextlib.suppress(OSError):
         signs.append(Path(f"/proc/{slurmd.pid}/auxv").read_bytes())
@@ -24,7 +24,7 @@ def signature(slurmd: Slurmd, watched_files: Iterable[str]) -> str:
 
 
 def changed_since_load(slurmd: Slurmd, files: Iterable[Path]) -> list[Path]:
-    """Those of the files that slurmd has not read as they are now. For 23.11 and later."""
+    """Picks the files that changed after slurmd read them. For 23.11 and later."""
     # After an exec in place, the threads are new and the process is not.
     threads = (
         set(processes.threads(slurmd.pid)) - {slurmd.pid} if slurmd.keeps_pid else {slurmd.pid}
@@ -38,8 +38,14 @@ def changed_since_load(slurmd: Slurmd, files: Iterable[Path]) -> list[Path]:
     return [file for file in files if loaded < _last_change(file) <= now + 1]
 
 
+def digest(file: Path) -> str:
+    with contextlib.suppress(OSError):
+        return hashlib.sha256(file.read_bytes()).hexdigest()
+    return ""
+
+
 def _last_change(file: Path) -> float:
-    """Not the time of modification, which mv and rsync carry over from the old file."""
+    """Returns the ctime, because mv and rsync carry the old mtime over."""
     with contextlib.suppress(OSError):
         return max(file.stat().st_ctime, file.lstat().st_ctime)
     return 0

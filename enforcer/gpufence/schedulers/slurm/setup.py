@@ -5,13 +5,12 @@ import contextlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
-from gpufence_hooks.slurm import SlurmError
 from gpufence_hooks.slurm.chain import RUNS_EVERY_LINE, TAKES_PATTERNS, is_hook, programs_named
 from gpufence_hooks.slurm.conf import Conf
-from gpufence_hooks.slurm.slurmd import Slurmd, Version, parse_version
+from gpufence_hooks.slurm.slurmd import Slurmd, Version
 
 from ... import files, paths
 from ...errors import RefusedError, SchedulerError
@@ -30,6 +29,11 @@ _EXECUTES_ANEW_TO_RECONFIGURE = (23, 11)
 _NAMES_CGROUPS_BY_SLUID = (26, 5)
 
 _DEFAULT_KILL_WAIT = 30
+_FILE = paths.RUN / "slurm-setups.json"
+
+
+class NotLoadedError(SchedulerError):
+    """A file that decides which GPUs slurmd hands out is newer than what slurmd has loaded."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Setup:
         return f"{self.scope}/{sluid if self.names_by_sluid else f'job_{job_id}'}"
 
     def gpus_at(self, places: Iterable[Place], gpus: Sequence[Gpu]) -> dict[Place, Gpu]:
-        """In the node's order. Raises RefusedError rather than guess."""
+        """Finds the GPUs at these places, in the node's order. It raises rather than guess."""
         found = ((each, gres.resolve(each, self.devices, gpus)) for each in sorted(places))
         own = [(place, gpu) for place, gpu in found if gpu]
         return dict(sorted(own, key=lambda each: gpus.index(each[1])))
@@ -61,6 +65,7 @@ class _Entry:
     load: str
     watched_files: list[str]  # where slurmd shows no sign of a new load, or writes them itself
     setup: Setup
+    digests: dict[str, str] = field(default_factory=dict)  # of the files that slurmd did load
 
 
 class Setups:
@@ -82,26 +87,28 @@ class Setups:
 
     async def of(self, slurmd: Slurmd, node: str) -> Setup:
         """A slow listing goes on when its caller gives up, so that the next caller has it."""
-        if setup := self._current(slurmd, node):
+        if setup := await self._current(slurmd, node):
             return setup
         reading = asyncio.create_task(self._refresh(slurmd, node))
         reading.add_done_callback(dismiss)
         return await asyncio.shield(reading)
 
-    def _current(self, slurmd: Slurmd, node: str) -> Setup | None:
+    async def _current(self, slurmd: Slurmd, node: str) -> Setup | None:
         entry = self._entries.get(node)
-        is_current = entry and entry.load == loads.signature(slurmd, entry.watched_files)
+        is_current = entry and entry.load == await tools.ask(
+            loads.signature, slurmd, entry.watched_files
+        )
+        latest = self._entries.get(node)  # a Prolog can have been noted meanwhile
         # A slurmd that has only just started has yet to make its scope.
-        return entry.setup if entry and is_current and entry.setup.scope else None
+        return latest.setup if latest and is_current and latest.setup.scope else None
 
     async def _refresh(self, slurmd: Slurmd, node: str) -> Setup:
         async with self._one_at_a_time:
-            if setup := self._current(slurmd, node):
+            if setup := await self._current(slurmd, node):
                 return setup
-            try:
-                self._keep(node, entry := await self._read(slurmd, node))
-            except SlurmError as error:
-                raise SchedulerError(str(error)) from error
+            entry, not_loaded = await tools.ask(self._read, slurmd, node)
+            await _check_against_controller(slurmd, node, entry.setup.devices, not_loaded)
+            self._keep(node, entry)
             return entry.setup
 
     def _keep(self, node: str, entry: _Entry) -> None:
@@ -109,26 +116,28 @@ class Setups:
         if self._may_save:
             with contextlib.suppress(OSError):
                 text = json.dumps({node: asdict(each) for node, each in self._entries.items()})
-                files.replace(paths.SLURM_SETUPS, f"{text}\n", 0o600)
+                files.replace(_FILE, f"{text}\n", 0o600)
 
-    async def _read(self, slurmd: Slurmd, node: str) -> _Entry:
-        slurm = slurmd.slurm
-        version = parse_version(await tools.run(slurm.tool("slurmd"), ["-V"], slurm.environment))
-        path = await asyncio.to_thread(slurm.find_conf)
-        conf, cgroup_conf = await asyncio.to_thread(read_confs, path)
-        gres_conf = await asyncio.to_thread(_read_if_there, path.with_name("gres.conf"))
+    def _read(self, slurmd: Slurmd, node: str) -> tuple[_Entry, list[Path]]:
+        """Reads a load. It also returns the parts of slurm.conf that are newer than that."""
+        version, path = slurmd.slurm.version(), slurmd.slurm.find_conf()
+        conf, cgroup_conf = read_confs(path)
+        gres_conf = _read_if_there(path.with_name("gres.conf"))
         knows_load_time = version >= _EXECUTES_ANEW_TO_RECONFIGURE and not conf.is_cache
         watched = [] if knows_load_time else [str(each) for each in path.parent.glob("*.conf")]
         load = loads.signature(slurmd, watched)
 
+        last_digests = self._entries[node].digests if node in self._entries else {}
+
         def not_loaded(*confs: Conf) -> list[Path]:
             candidates = [file for each in confs for file in each.files] if knows_load_time else []
-            return loads.changed_since_load(slurmd, candidates)
+            changed = loads.changed_since_load(slurmd, candidates)
+            # A chmod, or a rewrite with the same text, is no change.
+            return [file for file in changed if loads.digest(file) != last_digests.get(str(file))]
 
         _check_loaded(not_loaded(gres_conf, cgroup_conf))  # the listing would wake every GPU
-        devices = await listing.list_devices(slurmd, node, conf, version)
+        devices = listing.list_devices(slurmd, node, conf, version)
         _check_loaded(not_loaded(gres_conf, cgroup_conf))
-        await _check_against_controller(slurmd, node, devices, not_loaded(conf))
         scope = self._scope(slurmd, node, cgroup_conf.last("CgroupSlice", "system.slice"))
         prologs = programs_for(conf, "Prolog", version)
         setup = Setup(
@@ -141,10 +150,12 @@ class Setups:
             flaw=flaw_in(conf) or (None if scope else f"slurmd has no {SCOPE}: it needs cgroup v2"),
             has_prolog=any(is_hook(each, "Prolog") for each in prologs) and not not_loaded(conf),
         )
-        return _Entry(load, watched, setup)
+        loaded = {*conf.files, *cgroup_conf.files, *gres_conf.files} - {*not_loaded(conf)}
+        digests = {str(file): loads.digest(file) for file in loaded}
+        return _Entry(load, watched, setup, digests), not_loaded(conf)
 
     def _scope(self, slurmd: Slurmd, node: str, slice_name: str) -> str | None:
-        """It is slurmd's home, unless systemd started slurmd. Then it is in a slice beside init."""
+        """Finds the jobs' scope: slurmd's parent cgroup, or under systemd one beside init."""
         own, beside_init = (_parent_cgroup(pid) for pid in (slurmd.pid, 1))
         candidates = [own] if own.name.endswith(SCOPE) else []
         for top in (beside_init, PurePosixPath("/")):
@@ -202,7 +213,7 @@ def _parent_cgroup(pid: int) -> PurePosixPath:
 
 def _check_loaded(changed: list[Path]) -> None:
     if changed:
-        raise SchedulerError(
+        raise NotLoadedError(
             f"{changed[0]} has changed since slurmd loaded it, so which GPUs slurmd hands out is "
             "unknown; run: scontrol reconfigure"
         )
@@ -234,7 +245,7 @@ async def _check_against_controller(
 def _saved() -> dict[str, _Entry]:
     entries = {}
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        for node, record in json.loads(paths.SLURM_SETUPS.read_bytes()).items():
+        for node, record in json.loads(_FILE.read_bytes()).items():
             setup = record["setup"] | {"devices": gres.DeviceList(*record["setup"]["devices"])}
             entries[node] = _Entry(**(record | {"setup": Setup(**setup)}))
     return entries

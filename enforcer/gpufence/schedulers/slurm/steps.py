@@ -12,6 +12,7 @@ from ...node.cgroups import Hierarchy
 from ...node.members import freeze_and_kill, kill_all, members, root_program_name
 
 SCOPE = "slurmstepd.scope"
+PROGRAMS = ("slurmstepd", "slurmstepd-wlm")  # the second is Debian's
 
 _ANCHOR = "gpufence"
 _STEP = re.compile(rf"(.*?/(?:[^/]+_)?{re.escape(SCOPE)}/[^/]+)/step_([^/]+)/(slurm|user)(?:/.*)?")
@@ -19,7 +20,7 @@ _TITLE = re.compile(r"slurmstepd\S*: \[(\d+)\.")
 
 
 def node_in_scope_name(job_path: str) -> str | None:
-    """Builds for several slurmds on one host put it there."""
+    """Returns the node's name, which builds for several slurmds on a host put into the scope's."""
     return PurePosixPath(job_path).parent.name.removesuffix(SCOPE).removesuffix("_") or None
 
 
@@ -28,19 +29,25 @@ def is_job_cgroup(path: str) -> bool:
 
 
 def may_be_narrowed(cgroup_path: str) -> bool:
-    """With ConstrainDevices, a step from srun gets only the GPUs that it asks for."""
+    """Whether it is a step from srun, which ConstrainDevices limits to its own GPUs."""
     step = _STEP.fullmatch(cgroup_path)
     return step is not None and step[2][0].isdecimal()
 
 
 def is_slurmstepd(process: ProcessId) -> bool:
-    return root_program_name(process) == "slurmstepd"
+    return root_program_name(process) in PROGRAMS
 
 
 def slurmstepds(hierarchy: Hierarchy, job: Cgroup) -> list[ProcessId]:
     homes = (each for each in hierarchy.descendants(job.path, 2) if each.path.endswith("/slurm"))
     found = [p for home in homes for p in members(hierarchy, home) if is_slurmstepd(p)]
     return found if hierarchy.exists(job) else []
+
+
+def is_in_prolog(hierarchy: Hierarchy, job: Cgroup) -> bool:
+    """Whether a job has processes, and all of them are still Slurm's own."""
+    present = members(hierarchy, job)
+    return bool(present) and all(map(is_slurms_own, present))
 
 
 def has_begun(hierarchy: Hierarchy, job: Cgroup) -> bool:
@@ -71,7 +78,7 @@ def job_above(cgroup_path: str) -> str | None:
 
 
 def running_jobs() -> dict[str, str]:
-    """Each job's id, by its cgroup's path, which from 26.05 on does not tell it."""
+    """Maps each job's cgroup to its id, which from 26.05 on the path does not tell."""
     found = {}
     for process in filter(is_slurmstepd, processes.everyone()):
         with contextlib.suppress(ProcessLookupError):

@@ -1,0 +1,51 @@
+"""Tells the victims of `--preempt` to go. A scheduler signals its own victims."""
+
+import asyncio
+
+from ...background import in_background
+from ...ledger.waiters import Waiter
+from ...model import Identity, Lease, ProcessId, State
+from ...timeouts import now
+from .processes import JobProcesses
+from .state import LeaseState
+
+_START_POLL_SECONDS = 0.05
+
+
+class Preemptions:
+    """Sends each victim SIGTERM, and cuts its grace short once it has gone."""
+
+    def __init__(self, state: LeaseState, processes: JobProcesses) -> None:
+        self._state = state
+        self._ledger = state.ledger
+        self._processes = processes
+        self._tasks: dict[tuple[Waiter, Identity], asyncio.Task[None]] = {}
+
+    def follow(self) -> None:
+        """Starts on new victims, and leaves alone those whose preemptor has given up."""
+        victims = {
+            (waiter, victim.identity): victim
+            for waiter in self._ledger.waiters
+            if waiter.grace is not None
+            for victim in map(self._ledger.get, waiter.evictions)
+            if victim and victim.state is State.LEASED
+        }
+        for key in self._tasks.keys() - victims.keys():
+            self._tasks.pop(key).cancel()
+        for key in victims.keys() - self._tasks.keys():
+            self._tasks[key] = in_background(self._evict(victims[key], key[0]))
+
+    async def _evict(self, victim: Lease, waiter: Waiter) -> None:
+        # Its owner may be about to start it.
+        while not (running := await self._running(victim)) and victim.owner:
+            await asyncio.sleep(_START_POLL_SECONDS)
+        if waiter in self._ledger.waiters:
+            await self._processes.ask_to_exit(running)
+        while running := await self._running(victim):
+            await self._processes.all_exits_of(running)
+        waiter.evictions[victim.name] = now()
+        self._state.advance()
+
+    async def _running(self, victim: Lease) -> list[ProcessId]:
+        # A restart from a checkpoint gives the lease a new cgroup.
+        return await self._processes.of_lease(self._ledger.get(victim.name) or victim)

@@ -1,0 +1,230 @@
+"""Starts the daemon, and puts its parts together."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import resource
+import signal
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from .. import files, paths, schedulers, store
+from ..background import in_background, in_thread, logging_errors
+from ..config import Config, asks_for_audit
+from ..config import load as load_config
+from ..errors import ConfigError, GpufenceError, NodeError, describe
+from ..fence.writer import FenceWriter
+from ..ledger import Ledger
+from ..node.arrivals import Arrivals
+from ..node.cgroups import Hierarchy
+from ..node.freezer import thaw_after_crash
+from ..node.scans import ScannerChild
+from ..schedulers.api import Hooks
+from ..schedulers.services import Daemon
+from .audit.denials import DenialLog
+from .audit.log import AuditLog
+from .audit.missed_jobs import MissedJobs
+from .audit.quarantines import QuarantineRecords
+from .audit.writer import TrailWriter
+from .leases.admission import Admission
+from .leases.adoption import Adoption
+from .leases.for_schedulers import SchedulerLeases
+from .leases.holders import HolderScans
+from .leases.negotiation import Negotiator
+from .leases.own_cgroups import OwnCgroups
+from .leases.preemption import Preemptions
+from .leases.processes import JobProcesses
+from .leases.quarantine import AdminQuarantines
+from .leases.queue import LeaseQueue
+from .leases.recovery import recover_ledger
+from .leases.state import LeaseState
+from .leases.teardown import Teardowns
+from .lock import only_daemon
+from .rpc.commands import LeaseCommands, NodeCommands
+from .rpc.server import listening
+from .rpc.status import StatusReport
+from .settings import Settings
+from .systemd import ServiceManager
+from .watch.exempt_users import ExemptUsers
+from .watch.gpus import GpuWatch
+from .watch.leases import LeaseWatch
+from .watch.users import Users
+
+# Events drive the daemon. The timer catches whatever they miss.
+TIMER_SECONDS = 5
+WATCH_SECONDS = 2  # between looks for jobs that met no hook
+
+log = logging.getLogger(__name__)
+
+
+def run(config_file: Path) -> None:
+    """Serves until SIGTERM or SIGINT. However it ends, the guard stays armed."""
+    if os.geteuid() != 0:
+        raise NodeError("the daemon must run as root")
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    store.make_run_directory()
+    with only_daemon():
+        for directory in (paths.RUN, paths.STATE):
+            files.remove_drafts(directory)
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        paths.SOCKET.unlink(missing_ok=True)
+        try:
+            config = load_config(config_file)
+            store.write_mode(config.mode)
+            asyncio.run(_serve(config, config_file))
+        except (GpufenceError, OSError) as error:
+            with contextlib.suppress(OSError):
+                store.write_failure(describe(error))  # for the log of each job that is refused
+                # A typo beside it must not have a node in audit mode refuse jobs after a reboot.
+                if not paths.MODE.exists() and asks_for_audit(config_file):
+                    store.write_mode("audit")
+            raise
+
+
+async def _serve(config: Config, config_file: Path) -> None:
+    manager = ServiceManager()
+    hierarchy = Hierarchy.find()
+    thaw_after_crash(hierarchy)
+    fence, gpus, users = FenceWriter(hierarchy), GpuWatch(config.amd_gpus), Users()
+    await asyncio.gather(gpus.find_fenced_devices(), users.read_files())
+    stored = await recover_ledger(hierarchy, fence, gpus, users)
+    parts = _Parts(config, config_file, hierarchy, fence, gpus, users, stored)
+    try:
+        await parts.serve(manager)
+    finally:
+        parts.audit_log.writer.flush()
+
+
+class _Parts:
+    """Makes each part of the daemon, and hands it the parts that it needs."""
+
+    def __init__(
+        self,
+        config: Config,
+        config_file: Path,
+        hierarchy: Hierarchy,
+        fence: FenceWriter,
+        gpus: GpuWatch,
+        users: Users,
+        stored: Ledger,
+    ) -> None:
+        self.hierarchy, self.fence, self.gpus, self.users = hierarchy, fence, gpus, users
+        all_jobs = schedulers.all_jobs(hierarchy)
+        processes = JobProcesses(hierarchy, all_jobs)
+        self.audit_log = audit_log = AuditLog(TrailWriter(config.log_megabytes))
+        self.state = state = LeaseState(
+            config, stored, fence, hierarchy, gpus, processes, audit_log
+        )
+        audit_log.writer.leases, gpus.on_change = state.ledger, state.catch_up
+
+        exempt_users = ExemptUsers(users, fence.rules().exemptions.uids)
+        self.scanner = ScannerChild()
+        self.scans = scans = HolderScans(state, self.scanner, gpus, processes, users, exempt_users)
+        admission = Admission(hierarchy, all_jobs, processes)
+        queue = LeaseQueue(state, admission, processes, scans, audit_log)
+        self.teardowns = teardowns = Teardowns(state, processes, scans, audit_log)
+        self.preemptions = Preemptions(state, processes)
+        self.own_cgroups = own_cgroups = OwnCgroups(hierarchy, state.ledger, all_jobs.values())
+        self.lease_watch = LeaseWatch(hierarchy, state.catch_up)
+        self.arrivals = Arrivals()
+        self.quarantine_records = QuarantineRecords(state.ledger, audit_log)
+        self.denials = denials = DenialLog(hierarchy, fence, state, gpus, users, audit_log)
+        missed = MissedJobs(audit_log)
+
+        self.adoptions: list[Adoption] = []
+        self.hooks: list[Hooks] = []
+        for jobs in all_jobs.values():
+            adoption = Adoption(jobs, state, queue, processes, gpus, users, audit_log)
+            negotiator = Negotiator(state, queue, processes, adoption)
+            leases = SchedulerLeases(
+                jobs, state, queue, negotiator, adoption, teardowns, own_cgroups, fence
+            )
+            daemon = Daemon(hierarchy, state, leases, gpus, audit_log, missed, users.name)
+            self.adoptions.append(adoption)
+            self.hooks.append(schedulers.hooks(jobs, daemon))
+
+        adopters = [*(each.start for each in self.adoptions), *(each.start for each in self.hooks)]
+        self.settings = settings = Settings(
+            config_file, hierarchy, state, scans, exempt_users, adopters, denials, audit_log
+        )
+        warnings = [each.warnings for each in self.hooks]
+        warnings += (missed.warnings, scans.warnings, audit_log.writer.warnings)
+        self.status = status = StatusReport(fence, state, gpus, settings, audit_log, warnings)
+        lease_commands = LeaseCommands(
+            hierarchy, state, queue, teardowns, scans, own_cgroups, gpus, users, audit_log
+        )
+        node_commands = NodeCommands(
+            state, AdminQuarantines(state), scans, gpus, settings, status, denials, audit_log
+        )
+        self.routes = [*status.routes(), *lease_commands.routes(), *node_commands.routes()]
+        self.routes += (route for each in self.hooks for route in each.routes())
+
+    def after_change(self) -> None:
+        """The end of the state's step. Each part starts what is now due, and changes nothing."""
+        self.teardowns.follow()
+        self.preemptions.follow()
+        self.lease_watch.follow(self.state.ledger.live(), self.state.config.exempt_cgroups)
+        self.scans.follow()
+        self.own_cgroups.follow()
+        self.quarantine_records.follow()
+        self.denials.note_leases()
+        for hooks in self.hooks:
+            hooks.on_change()
+
+    async def serve(self, manager: ServiceManager) -> None:
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stop.set)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self.scanner.stop)
+            stack.push_async_callback(self.gpus.aclose)
+            node_was_open = not self.fence.armed or paths.UNFENCED.exists()
+            await self.settings.start(node_was_open, self.after_change)
+            paths.FAILURE.unlink(missing_ok=True)
+            loop.add_signal_handler(signal.SIGHUP, lambda: in_background(self._reload()))
+            await stack.enter_async_context(listening(self.routes, self.users))
+            stack.callback(self.state.stop)
+            self._announce(manager)
+            self.gpus.follow_uevents()
+            in_background(self.settings.follow_users())  # the start did not wait for slow answers
+            # Each has its own timer, so that a slow scan or scheduler stops no other.
+            ticks: list[Callable[[], Awaitable[None]]] = [self._tick, self.settings.follow_users]
+            ticks += (self.denials.report, self.gpus.tick, self.scans.tick)
+            ticks += (adoption.tick for adoption in self.adoptions)
+            timers = [*map(_repeat, ticks), _repeat(self._look_for_missed_jobs, WATCH_SECONDS)]
+            await next(asyncio.as_completed((*timers, stop.wait())))  # only a bug ends a timer
+        with logging_errors():
+            await self.denials.report(everything=True)
+        self.audit_log.record("stop", "stopped; the guard stays as it is")
+
+    def _announce(self, manager: ServiceManager) -> None:
+        mode = self.state.config.mode
+        ancestors = "a BTF walk" if self.fence.walks_ancestors else "the kernel's helper"
+        message = f"armed on {self.hierarchy.root} in {mode} mode; ancestors from {ancestors}"
+        self.audit_log.started(message, mode, self.state.ledger.quarantines)
+        manager.ready()
+        for warning in self.status.setup_warnings():
+            log.warning("%s", warning)
+
+    async def _tick(self) -> None:
+        self.state.repair()
+        self.state.name_users(self.users.known_name)
+        self.audit_log.writer.record_loss()
+
+    async def _look_for_missed_jobs(self) -> None:
+        new = await in_thread(self.arrivals.take) if self.gpus.last_seen else []
+        for hooks in self.hooks:
+            await hooks.look(new)
+
+    async def _reload(self) -> None:
+        with contextlib.suppress(ConfigError):  # it is in the log already
+            await self.settings.reload()
+
+
+async def _repeat(work: Callable[[], Awaitable[None]], seconds: float | None = None) -> None:
+    while True:
+        await asyncio.sleep(seconds or TIMER_SECONDS)
+        with logging_errors():
+            await work()

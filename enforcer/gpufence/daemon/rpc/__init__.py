@@ -1,0 +1,1 @@
+"""The socket: who is calling, what they may ask, and the answers."""

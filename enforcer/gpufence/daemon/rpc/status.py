@@ -1,0 +1,149 @@
+"""The node's state, as `gpufence status` shows it."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+
+from ... import protocol, store, trail
+from ...fence import Fence
+from ...model import Gpu, Lease
+from ...node import processes
+from ...protocol import Reply
+from ...schedulers.api import Caller, Route
+from ...timeouts import wait_for
+from ..audit.log import AuditLog
+from ..leases.state import LeaseState
+from ..settings import Settings
+from ..watch.gpus import GpuWatch
+
+_DRIVER_SECONDS = 3
+
+
+class StatusReport:
+    """Answers `status`, and a user's own `verify`. A user sees only their own leases."""
+
+    def __init__(
+        self,
+        fence: Fence,
+        state: LeaseState,
+        gpus: GpuWatch,
+        settings: Settings,
+        audit_log: AuditLog,
+        other_warnings: Sequence[Callable[[], list[str]]],
+    ) -> None:
+        self._fence = fence
+        self._state = state
+        self._ledger = state.ledger
+        self._gpus = gpus
+        self._settings = settings
+        self._audit_log = audit_log
+        self._other_warnings = other_warnings
+
+    def routes(self) -> list[Route]:
+        return [
+            Route(protocol.Status, self._status, is_for_everyone=True),
+            Route(protocol.OwnGrants, self._own_grants, is_for_everyone=True),
+        ]
+
+    async def _status(self, _: protocol.Status, caller: Caller) -> Reply:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await wait_for(self._gpus.gpus(), _DRIVER_SECONDS)
+        unloaded = await self._settings.unloaded() if caller.uid == 0 else []
+        uid, gpus = caller.uid, self._gpus.last_seen
+        leases = [lease for lease in self._ledger if uid in (0, lease.uid)]
+        waiting = [each.lease for each in self._ledger.waiters if uid in (0, each.lease.uid)]
+        evictors = {name: w.lease.name for w in self._ledger.waiters for name in w.evictions}
+        failure = self._state.failure and f"no lease can be granted: {self._state.failure}"
+        for_root = self._warnings_for_root(gpus) if uid == 0 else []
+        troubles = [*filter(None, [failure]), *for_root, *unloaded]
+        return {
+            "mode": self._state.config.mode,
+            "armed": self._fence.armed,
+            "disarmed": store.is_disarmed(),
+            "warnings": self.setup_warnings() + troubles,
+            "troubles": troubles,
+            "gpus": [self._describe_gpu(gpu, leases, uid) for gpu in gpus],
+            "leases": [describe_lease(lease, evictors.get(lease.name)) for lease in leases],
+            "waiting": [describe_lease(lease) | {"state": "waiting"} for lease in waiting],
+            "totals": self._audit_log.totals,
+            "config_file": str(self._settings.file),
+        }
+
+    async def _own_grants(self, _: protocol.OwnGrants, caller: Caller) -> Reply:
+        """What the kernel's maps hold for a user's leases, and for the one that they ask from."""
+        uid, cgroup_path = caller.uid, processes.cgroup_path(caller.require_process())
+        rules = self._fence.rules() if self._fence.armed else None
+        leases = []
+        for lease in (
+            each for each in self._ledger.live() if uid == each.uid or each.covers(cgroup_path)
+        ):
+            files = (file for gpu in self._gpus.last_seen for file in gpu.files)
+            ids = [cgroup.id for cgroup in lease.cgroups]
+            decided = {f.path: rules.rule(f.device, ids, [uid]).name for f in files if rules}
+            leased = [file.path for gpu in lease.gpus for file in gpu.files]
+            taken = [str(gpu) for gpu in lease.gpus if self._has_trespasser(gpu)]
+            details = {"files": leased, "rules": decided, "held_by_others": taken}
+            leases.append(describe_lease(lease) | details)
+        return {"armed": rules is not None, "mode": self._state.config.mode, "leases": leases}
+
+    def _has_trespasser(self, gpu: Gpu) -> bool:
+        return any(each.holders for each in self._ledger.quarantines_of(gpu))
+
+    def setup_warnings(self) -> list[str]:
+        if store.is_disarmed():
+            return ["disarmed: nothing is fenced until the daemon is restarted"]
+        found = self._fence.warnings + self._settings.warnings()
+        if self._state.config.mode == "audit":
+            found.insert(
+                0, "audit mode: nothing is fenced, but for jobs that began under enforcement"
+            )
+        return found
+
+    def _warnings_for_root(self, gpus: list[Gpu]) -> list[str]:
+        found = [warning for warnings in self._other_warnings for warning in warnings()]
+        for lease in self._ledger.live():
+            found += (f"{lease} has lost {gpu}: {gpu.problem}" for gpu in lease.gpus if gpu.problem)
+        for each in self._ledger.quarantines:
+            if each.by_admin and not any(map(each.covers, gpus)):
+                found.append(f"{each.gpu.id} is quarantined, and not on this node: {each.reason}")
+        return [*found, *self._gpus.survey.failures]
+
+    def _describe_gpu(self, gpu: Gpu, shown: list[Lease], uid: int) -> Reply:
+        quarantines = self._ledger.quarantines_of(gpu) if uid == 0 else []
+        return {
+            "uuid": gpu.uuid,
+            "index": gpu.index,
+            "device": gpu.device,
+            "pci_address": gpu.address,
+            "vendor": "amd" if gpu.amd else "nvidia",
+            "id": gpu.id,
+            "mig": gpu.mig and {"gi": gpu.mig.gi, "ci": gpu.mig.ci},
+            "state": self._ledger.state_of(gpu).value,
+            "leases": [lease.name for lease in shown if lease.holds(gpu)],
+            "problem": gpu.problem,
+            "quarantines": [
+                {
+                    "reason": each.reason,
+                    "by_admin": each.by_admin,
+                    "pids": [holder.process.pid for holder in each.holders],
+                }
+                for each in quarantines
+            ],
+        }
+
+
+def describe_lease(lease: Lease, evicted_for: str | None = None) -> Reply:
+    return {
+        "name": lease.name,
+        "user": lease.user,
+        "gpus": [gpu.id for gpu in lease.gpus],
+        "cgroups": [cgroup.path for cgroup in lease.cgroups],
+        "state": lease.state.value,
+        "origin": lease.origin,
+        "slot": lease.slot,
+        "shared": bool(lease.shared),
+        "enforced": lease.enforced,
+        "provisional": lease.provisional,
+        "evicted_for": evicted_for,
+        "since": trail.stamp(lease.began) if lease.began else None,
+    }

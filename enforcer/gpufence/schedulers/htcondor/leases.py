@@ -1,0 +1,114 @@
+"""Gets each HTCondor job its lease, whether or not its wrapper asks."""
+
+import asyncio
+import weakref
+
+from ... import trail
+from ...background import in_thread
+from ...errors import GpufenceError, describe
+from ...model import Cgroup, Lease, ProcessId
+from ...node import processes
+from ...node.members import members
+from ...trail import Record
+from ..api import Assignment, Job
+from ..services import Daemon
+from . import NAME
+from .advertiser import StartdAdvertiser
+from .jobs import HtcondorJobs
+
+
+class HtcondorLeases:
+    """Asks the startd for a job's GPUs, and the daemon for a lease on them."""
+
+    def __init__(self, jobs: HtcondorJobs, daemon: Daemon, advertiser: StartdAdvertiser) -> None:
+        # The jobs that got a lease before their first instruction, until their wrapper asks.
+        self.awaited_wrappers: dict[ProcessId, Cgroup] = {}
+        self._jobs = jobs
+        self._daemon = daemon
+        self._leases = daemon.leases
+        self._ledger = daemon.state.ledger
+        self._advertiser = advertiser
+        self._locks: weakref.WeakValueDictionary[ProcessId, asyncio.Lock]
+        self._locks = weakref.WeakValueDictionary()
+
+    async def fence(self, caller: ProcessId) -> Lease:
+        """Returns the lease of the job that a wrapper is in."""
+        owner = await in_thread(self._jobs.owner_of, caller)
+        uid = processes.credentials(caller).uids[0]
+        # However often a job asks, it has one scheduler query under way, and gets one lease.
+        async with self._locks.setdefault(owner or caller, asyncio.Lock()):
+            about: Record = {"uid": uid, "origin": NAME}
+            try:
+                job = await in_thread(self._jobs.job_of, caller)
+                lease = await self._lease(job, caller, uid, about)
+            except (GpufenceError, OSError) as error:
+                if owner:
+                    about["user"] = about.get("user") or await self._daemon.user_name(uid)
+                    message = f"cannot fence the job of pid {caller.pid}: {describe(error)}"
+                    really = self._daemon.state.enforcing
+                    self._daemon.audit_log.refused(message, about, really, asker=uid)
+                if owner and processes.is_alive(caller) and not self._ledger.owned_by(owner):
+                    await self._advertiser.note_refusal(owner, uid, error)
+                raise
+        self._advertiser.note_success(lease)
+        return lease
+
+    async def lease_unasked(self, job: Job, uid: int, fences: bool) -> Lease | None:
+        """Leases a job whose wrapper has not asked. Returns its lease if that is new.
+
+        Without the wrapper nobody renumbers CUDA_VISIBLE_DEVICES. So a job that HTCondor tells
+        indices, and not UUIDs, is only watched.
+        """
+        assert job.owner
+        async with self._locks.setdefault(job.owner, asyncio.Lock()):
+            if lease := self._ledger.owned_by(job.owner):
+                await self._leases.attach(lease, job.cgroup, has_begun=True)
+                return None
+            assignment = await self._assignment(job)
+            if not assignment.gpus:
+                return None
+            self._leases.give_up_recovered(job)
+            wanted = await self._wanted(job, uid, assignment)
+            if fences and not assignment.by_host_index:
+                return await self._leases.acquire(wanted, [job.owner], has_begun=True)
+            return await self._leases.watch(wanted)
+
+    async def _lease(self, job: Job, caller: ProcessId, uid: int, about: Record) -> Lease:
+        """Adds what it learns to `about`, for the record of a refusal."""
+        assert job.owner
+        about.update(slot=job.slot, cgroup=job.cgroup.path)
+        was_leased_early = await self._was_leased_early(job, caller)
+        if lease := self._ledger.owned_by(job.owner):
+            if was_leased_early and not lease.enforced:
+                self._leases.drop(lease)  # with the wrapper it can be fenced after all
+            elif job.cgroup not in lease.cgroups:
+                self._leases.catch_up()
+        if lease := self._ledger.owned_by(job.owner):
+            return await self._leases.attach(lease, job.cgroup)
+        self._leases.give_up_recovered(job)
+        wanted = await self._wanted(job, uid, await self._assignment(job))
+        about.update(trail.of_lease(wanted))
+        return await self._leases.acquire(wanted, [caller, job.owner])
+
+    async def _was_leased_early(self, job: Job, caller: ProcessId) -> bool:
+        """Whether the daemon got ahead of this wrapper, which is the job's only process so far."""
+        assert job.owner
+        is_early = self.awaited_wrappers.pop(job.owner, None) == job.cgroup
+        return is_early and await in_thread(members, self._jobs.hierarchy, job.cgroup) == [caller]
+
+    async def _assignment(self, job: Job) -> Assignment:
+        among = await self._jobs.assignment(job)
+        return await self._daemon.inventory.choose(among, lambda found: found.gpus)
+
+    async def _wanted(self, job: Job, uid: int, assignment: Assignment) -> Lease:
+        return Lease(
+            name=assignment.job_id,
+            origin=NAME,
+            uid=uid,
+            user=await self._daemon.user_name(uid),
+            gpus=assignment.gpus,
+            cgroups=(job.cgroup,),
+            shared=assignment.shared,
+            owner=job.owner,
+            slot=job.slot,
+        )
