@@ -1,0 +1,216 @@
+"""Who waits, who is refused and who is killed, and when."""
+
+import asyncio
+
+import pytest
+
+from gpufence.errors import JobEndedError, NodeError, RefusedError
+from gpufence.schedulers.api import Verdict
+from gpufence.timeouts import Backoff, now
+
+from . import fake_node
+
+
+@pytest.fixture
+def on_a_node(tmp_path):
+    """As a decorator, it runs the coroutine function at once."""
+    return lambda test, **settings: fake_node.run(test, tmp_path, **settings)
+
+
+async def refusal_of(request, kind=RefusedError):
+    with pytest.raises(kind) as caught:
+        await request
+    return str(caught.value), round(now())
+
+
+def test_a_waiter_gives_up_at_its_deadline_and_the_holder_is_untouched(on_a_node):
+    @on_a_node
+    async def _(node):
+        held = await node.ask("a", 0)
+        node.kernel.spawn("/a", 0)
+        message, when = await refusal_of(node.ask("b", 0, 1, wait=3600))
+        assert "job a (alice) still owns it" in message and when == 3600
+        assert node.opens(held) == {0} and node.kernel.signals == []
+
+
+def test_a_stubborn_victim_is_killed_when_its_grace_is_over(on_a_node):
+    @on_a_node
+    async def _(node):
+        old = await node.ask("a", 0)
+        victim = node.kernel.spawn("/a", 0)
+        newcomer = node.ask("b", 0, preempt=True)
+        await asyncio.sleep(29.9)
+        assert node.opens(old) == {0} and not newcomer.done()
+        assert node.opens(await newcomer) == {0} and node.opens(old) == set()
+        assert node.kernel.signals == [(0, "TERM", victim), (30, "KILL", victim)]
+        events = [each["event"] for each in node.records]
+        assert events == ["lease", "evict", "end", "kill", "handover", "lease"]
+
+
+def test_a_victim_that_exits_cuts_its_grace_short(on_a_node):
+    @on_a_node
+    async def _(node):
+        await node.ask("a", 0)
+        node.kernel.dies_after["TERM", node.kernel.spawn("/a", 0)] = 4
+        await node.ask("b", 0, preempt=True)
+        assert round(now()) == 4 and [each[1] for each in node.kernel.signals] == ["TERM"]
+
+
+def test_nobody_is_killed_for_a_preemptor_that_has_gone(on_a_node):
+    @on_a_node
+    async def _(node):
+        old, victim = await node.ask("a", 0), node.kernel.spawn("/a", 0)
+        caller = node.kernel.spawn("/login")
+        newcomer = node.ask("b", 0, preempt=True, callers=[caller])
+        await asyncio.sleep(29)
+        node.kernel.exit(caller)
+        await refusal_of(newcomer, JobEndedError)
+        await asyncio.sleep(600)
+        assert node.opens(old) == {0} and node.kernel.is_alive(victim)
+
+
+@pytest.mark.parametrize(("seconds", "state"), [(9, "free"), (11, "quarantined")])
+def test_a_process_has_kill_seconds_to_die(on_a_node, seconds, state):
+    @on_a_node
+    async def _(node):
+        lease = await node.ask("a", 0, 1)
+        node.kernel.dies_after["KILL", node.kernel.spawn("/a", 0)] = seconds
+        await node.teardowns.release(lease)
+        assert node.states()[:2] == [state, "free"] and round(now()) == min(seconds, 10)
+        await asyncio.sleep(2)
+        assert node.states()[0] == "free"
+
+
+def test_a_failed_scan_frees_no_gpu_until_one_succeeds(on_a_node):
+    @on_a_node
+    async def _(node):
+        lease = await node.ask("a", 0)
+        node.kernel.scan_fails = True
+        [quarantine] = await node.teardowns.release(lease)
+        assert "the scanner died" in quarantine.reason and node.opens(lease) == set()
+        await asyncio.sleep(3600)
+        assert node.states()[0] == "quarantined"
+        node.kernel.scan_fails = False
+        await asyncio.sleep(6)
+        assert node.states()[0] == "free"
+
+
+def test_a_slow_check_keeps_its_place_and_delays_only_its_rivals(on_a_node):
+    @on_a_node
+    async def _(node):
+        node.kernel.check_seconds = 20
+        slow, rival = node.ask("slow", 0), node.ask("rival", 0)
+        assert node.opens(await node.ask("other", 1)) == {1} and now() == 0
+        assert await refusal_of(rival) == (
+            "cannot lease GPU 0 (GPU-a0223334) to job rival: job slow (alice) still owns it",
+            20,
+        )
+        assert node.opens(await slow) == {0}
+
+
+def test_a_grant_that_cannot_be_written_is_taken_back(on_a_node):
+    @on_a_node
+    async def _(node):
+        kept = await node.ask("a", 0)
+        node.kernel.is_full = True
+        message, _ = await refusal_of(node.ask("b", 1), NodeError)
+        assert message == "cannot fence job b: the map is full" and node.state.failure is None
+        assert node.opens(kept) == {0} and node.states()[:2] == ["leased", "free"]
+
+
+def test_a_request_outlasts_a_pause_that_is_longer_than_its_patience(on_a_node):
+    @on_a_node
+    async def _(node):
+        with node.state.paused():
+            request = node.ask("a", 0)
+            await asyncio.sleep(600)
+            assert not request.done()
+        assert node.opens(await request) == {0}
+
+
+@pytest.mark.parametrize("is_exempt", [True, False])
+def test_a_holder_who_may_be_exempt_is_waited_for_and_then_judged(on_a_node, is_exempt):
+    @on_a_node
+    async def _(node):
+        node.undecided_uids = {7}
+        node.kernel.spawn("/service", 0, uid=7)
+        await node.scans.first_scan()
+        request = node.ask("a", 0)
+        await asyncio.sleep(40)
+        assert node.states()[0] == "free" and not request.done()
+        node.undecided_uids = set()
+        node.state.exempt(frozenset([7] * is_exempt))
+        await node.scans.tick()
+        if is_exempt:
+            assert node.opens(await request) == {0}
+        else:
+            assert "it is quarantined" in (await refusal_of(request))[0]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "killed_at"),
+    [(Verdict.HAS_ENDED, 0), (Verdict.IS_KILLED, 1), (Verdict.IS_UNKNOWN, 30)],
+)
+def test_a_holder_that_its_scheduler_has_given_up_is_killed_in_time(on_a_node, verdict, killed_at):
+    @on_a_node
+    async def _(node):
+        await node.submit("a", verdict, 0)
+        victim = node.kernel.spawn("/a", 0)
+        assert node.opens(await node.submit("b", Verdict.RUNS, 0)) == {0}
+        assert node.kernel.signals == [(killed_at, "KILL", victim)]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "words", "refused_at"),
+    [
+        (Verdict.RUNS, "the scheduler gave it to both", 0),
+        (Verdict.YIELDS, "still owns it", 40),
+        (Verdict.VACATES, "still owns it", 3600),
+        (None, "still owns it", 40),
+    ],
+)
+def test_any_other_holder_is_left_alone(on_a_node, verdict, words, refused_at):
+    @on_a_node
+    async def _(node):
+        old = await node.submit("a", verdict, 0)
+        node.kernel.spawn("/a", 0)
+        node.scheduler.is_silent = verdict is None
+        message, when = await refusal_of(node.submit("b", Verdict.RUNS, 0))
+        assert words in message and when == refused_at
+        assert node.opens(old) == {0} and node.kernel.signals == []
+
+
+def test_a_job_that_its_scheduler_forgets_ends_after_the_grace_unless_it_is_known_again(on_a_node):
+    @on_a_node
+    async def _(node):
+        async def tick_for(seconds):
+            for _ in range(seconds // 5):
+                await node.adoption.tick()
+                await asyncio.sleep(5)
+
+        await node.submit("a", Verdict.IS_UNKNOWN, 0)
+        victim = node.kernel.spawn("/a", 0)
+        await tick_for(25)
+        node.scheduler.verdicts["a"] = Verdict.RUNS
+        await tick_for(5)
+        node.scheduler.verdicts["a"] = Verdict.IS_UNKNOWN
+        await tick_for(120)
+        assert node.kernel.signals == [(25 + 60 + 30, "KILL", victim)]
+
+
+def test_in_audit_mode_nobody_waits_and_nobody_is_signalled(on_a_node):
+    async def test(node):
+        first = await node.ask("a", 0)
+        node.kernel.spawn("/a", 0)
+        assert not (await node.ask("b", 0, preempt=True)).enforced
+        await node.teardowns.release(first)
+        assert now() == 0 and node.kernel.signals == [] and node.state.ledger.quarantines == ()
+
+    on_a_node(test, mode="audit")
+
+
+def test_pauses_grow_to_a_limit_and_start_again():
+    pauses = Backoff(60, 300)
+    assert [pauses.next_seconds() for _ in range(5)] == [60, 120, 240, 300, 300]
+    pauses.reset()
+    assert pauses.next_seconds() == 60
