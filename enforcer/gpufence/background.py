@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
 import threading
 from collections.abc import Callable, Coroutine, Iterator
@@ -64,7 +65,10 @@ def in_thread(
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(deliver, *outcome)
 
-    threading.Thread(target=run, daemon=not must_finish).start()
+    try:
+        threading.Thread(target=run, daemon=not must_finish).start()
+    except RuntimeError as error:
+        future.set_exception(OSError(errno.EAGAIN, str(error)))
     return future
 
 

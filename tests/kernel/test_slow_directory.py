@@ -1,5 +1,7 @@
 """A user directory that is slow, hung or failing. It is a real module of the C library's."""
 
+import re
+
 import pytest
 
 from support.node import ALL, GPUFENCE, PROBE, TESTS, one_line, opened, until
@@ -58,6 +60,16 @@ def test_case_43_root_and_local_users_are_exempt_at_once(site, state):
     assert quarantines(site) == []
 
 
+def test_case_43_even_if_the_hung_directory_is_asked_before_the_local_files(site):
+    unit = (TESTS.parent / "packaging/systemd/gpufence.service").read_text()
+    site.hold("/dev/nvidia2", "condor")
+    site.write("/etc/nsswitch.conf", "passwd: standin files\ngroup: files\n")
+    directory_is(site, "hung")
+    site.start_daemon(EXECUTED, *re.findall(r"^Environment=(.*)", unit, re.M))
+    assert site.opens(user=None) == ALL and site.states() == FREE
+    site.grant("a", "0")
+
+
 def test_case_43_a_holder_who_may_be_exempt_delays_only_the_grant_of_that_gpu(site):
     carol_holds(site, "/dev/nvidia2")
     site.hold("/dev/nvidia0", "bob")
@@ -65,15 +77,16 @@ def test_case_43_a_holder_who_may_be_exempt_delays_only_the_grant_of_that_gpu(si
     site.start_daemon(EXECUTED)
     assert site.states() == ["free", "free", "quarantined", "free"]
     assert any(f"whether uid {CAROL} is exempt" in each for each in site.status()["warnings"])
-    waiter = site.start(GPUFENCE, "run", "--gpus", "0", "--name", "w", "true")
-    site.await_waiter("w")
-    assert site.opens(cgroup=site.grant("a", "1")) == {3} and waiter.running
+    waiter = site.start(GPUFENCE, "run", "--gpus", "0,3", "--name", "w", "true")
+    until(lambda: site.sh("find /sys/fs/cgroup -name 'gpufence-w-*'"), "its request")
+    assert site.opens(cgroup=site.grant("a", "3")) == {1} and waiter.running
+    site.release("a")
     directory_is(site, "well")
     assert waiter.wait().returncode == 0 and carol_opens(site) == ALL
     assert [each["gpus"][0]["index"] for each in quarantines(site)] == [2]
 
 
-@pytest.mark.parametrize("state", ["failing", "empty", "hung"])
+@pytest.mark.parametrize("state", ["failing", "empty", "nameless", "hung"])
 def test_case_44_the_last_answer_stands_over_a_reload_and_a_reboot(site, state):
     carol_holds(site, "/dev/nvidia2")
     site.start_daemon(EXECUTED)
@@ -85,10 +98,24 @@ def test_case_44_the_last_answer_stands_over_a_reload_and_a_reboot(site, state):
     site.reload('exempt_users = ["root", "carol"]')
     site.output(GPUFENCE, "run", "--gpus", "0", "true")
     assert carol_opens(site) == ALL and site.states() == FREE and quarantines(site) == []
-    assert ("no longer lists carol" in str(site.status()["warnings"])) == (state == "empty")
+    assert ("no longer lists carol" in str(site.status()["warnings"])) == (
+        state in ("empty", "nameless")
+    )
 
     site.reload('exempt_users = ["root"]')
     assert carol_opens(site) == set() and site.states()[0] == "quarantined"
+
+
+def test_with_no_answers_on_file_the_guards_uids_stand_until_a_name_is_removed(site):
+    site.start_daemon(EXECUTED)
+    until(lambda: site.exists("/var/lib/gpufence/exempt-users.json"), "the answers to be saved")
+    site.stop_daemon()
+    site.sh("rm /var/lib/gpufence/exempt-users.json")
+    directory_is(site, "failing")
+    site.start_daemon(EXECUTED)
+    assert carol_opens(site) == ALL
+    site.reload('exempt_users = ["root", "nvpd"]')
+    assert carol_opens(site) == set()
 
 
 def test_a_reload_does_not_rely_on_a_name_that_gets_no_answer(site):

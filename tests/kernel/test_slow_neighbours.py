@@ -128,6 +128,35 @@ def test_case_47_others_are_served_during_the_walk_of_a_job(bare, step):
     assert command.wait().returncode == 0 and member.running == (step == "grant")
 
 
+def test_a_disarm_during_the_walk_of_a_job_spares_it(bare):
+    bare.start_daemon(sys.executable, "-c", SLOW_WALKS)
+    member = bare.start("sleep", "600", user="alice", cgroup=bare.grant("big", "0"))
+    bare.write("/run/gate", "")
+    release = bare.start(GPUFENCE, "release", "big")
+    until(lambda: bare.exists("/run/walking"), "the walk")
+    bare.output(GPUFENCE, "disarm")
+    bare.sh("rm /run/gate")
+    assert release.wait().returncode == 0 and member.running
+
+
+def test_case_47_a_crowd_without_a_lease_is_named_in_part_and_waited_out_in_full(bare):
+    crowd = "exec 9<>/dev/nvidia2; for _ in $(seq 100); do sleep 600 & done; echo ready; wait"
+    bare.start("sh", "-c", crowd, user="bob").await_output("ready")
+    bare.start_daemon()
+    [quarantine] = bare.status()["gpus"][0]["quarantines"]
+    assert len(quarantine["pids"]) == 16 and "at least 15 more" in quarantine["reason"]
+    bare.output("kill", "-KILL", *quarantine["pids"])
+    assert "stays quarantined" in one_line(bare.gpufence("resume", "0"))
+
+
+def test_a_start_that_waits_for_the_driver_has_armed_the_guard_and_can_be_stopped(bare):
+    bare.sh(f"rm {INFORMATION}; mkfifo {INFORMATION}")
+    daemon = bare.start(GPUFENCE, "daemon")
+    until(lambda: bare.opens() == set(), "the guard")
+    daemon.signal(signal.SIGTERM)
+    assert daemon.wait().returncode == 0 and bare.opens() == set()
+
+
 def make_cgroups(parent, count):
     for number in range(count):
         os.mkdir(f"/sys/fs/cgroup{parent}/{number}")

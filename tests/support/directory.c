@@ -1,6 +1,7 @@
 /*
  * A user directory for the C library, as libnss_standin.so.2. It has one user, carol.
  * The first word of /run/directory makes it "slow", "hung", "failing" or "empty".
+ * With "nameless" it finds her only by her uid.
  */
 #include <errno.h>
 #include <nss.h>
@@ -44,7 +45,7 @@ enum nss_status _nss_standin_getpwnam_r(const char *name, struct passwd *entry, 
 					size_t size, int *error)
 {
 	(void)room, (void)size;
-	return answer(strcmp(name, "carol") == 0, entry, error);
+	return answer(strcmp(name, "carol") == 0 && !is("nameless"), entry, error);
 }
 
 enum nss_status _nss_standin_getpwuid_r(uid_t uid, struct passwd *entry, char *room, size_t size,

@@ -151,12 +151,12 @@ class FakeKernel:
         for process in victims:
             self._signal(process, "TERM", None)
 
-    async def kill(self, lease, really):
-        victims = await self.of_lease(lease)
+    async def kill(self, lease, may_kill):
+        victims, really = await self.of_lease(lease), may_kill()
         for process in victims if really else ():
             self.running[process] = replace(self.running[process], dying=True)
             self._signal(process, "KILL", 0)
-        return Kill(victims, "some", victims if really else [])
+        return Kill(victims, "some", victims if really else [], really)
 
     # ScannerChild
 

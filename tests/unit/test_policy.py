@@ -1,9 +1,11 @@
 """Who waits, who is refused and who is killed, and when."""
 
 import asyncio
+from unittest import mock
 
 import pytest
 
+from gpufence import store
 from gpufence.errors import JobEndedError, NodeError, RefusedError
 from gpufence.schedulers.api import Verdict
 from gpufence.timeouts import Backoff, now
@@ -214,3 +216,17 @@ def test_pauses_grow_to_a_limit_and_start_again():
     assert [pauses.next_seconds() for _ in range(5)] == [60, 120, 240, 300, 300]
     pauses.reset()
     assert pauses.next_seconds() == 60
+
+
+def test_a_step_that_fails_early_does_not_stop_the_next(on_a_node):
+    @on_a_node
+    async def _(node):
+        held = await node.ask("a", 0)
+        request = node.ask("b", 0, wait=60)
+        await asyncio.sleep(1)
+        with mock.patch.object(
+            store, "is_disarmed", side_effect=OSError(24, "Too many open files")
+        ):
+            node.state.repair()
+        await node.teardowns.release(held)
+        assert node.opens(await request) == {0}

@@ -55,6 +55,8 @@ from .watch.users import Users
 TIMER_SECONDS = 5
 WATCH_SECONDS = 2  # between looks for jobs that met no hook
 
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
 log = logging.getLogger(__name__)
 
 
@@ -73,7 +75,8 @@ def run(config_file: Path) -> None:
         try:
             config = load_config(config_file)
             store.write_mode(config.mode)
-            asyncio.run(_serve(config, config_file))
+            with contextlib.suppress(asyncio.CancelledError):
+                asyncio.run(_serve(config, config_file))
         except (GpufenceError, OSError) as error:
             with contextlib.suppress(OSError):
                 store.write_failure(describe(error))  # for the log of each job that is refused
@@ -84,7 +87,10 @@ def run(config_file: Path) -> None:
 
 
 async def _serve(config: Config, config_file: Path) -> None:
-    manager = ServiceManager()
+    manager, start = ServiceManager(), asyncio.current_task()
+    assert start
+    for number in _STOP_SIGNALS:  # the start can wait long for the driver
+        asyncio.get_running_loop().add_signal_handler(number, start.cancel)
     hierarchy = Hierarchy.find()
     thaw_after_crash(hierarchy)
     fence, gpus, users = FenceWriter(hierarchy), GpuWatch(config.amd_gpus), Users()
@@ -175,14 +181,14 @@ class _Parts:
 
     async def serve(self, manager: ServiceManager) -> None:
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, stop.set)
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self.scanner.stop)
             stack.push_async_callback(self.gpus.aclose)
             node_was_open = not self.fence.armed or paths.UNFENCED.exists()
             await self.settings.start(node_was_open, self.after_change)
             paths.FAILURE.unlink(missing_ok=True)
+            for number in _STOP_SIGNALS:
+                loop.add_signal_handler(number, stop.set)
             loop.add_signal_handler(signal.SIGHUP, lambda: in_background(self._reload()))
             await stack.enter_async_context(listening(self.routes, self.users))
             stack.callback(self.state.stop)

@@ -1,10 +1,13 @@
 """Which of the holders that a scan found have no right to a GPU."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 
 from ..gpu import DeviceFile
-from ..model import Gpu, Holder, Lease, State
+from ..model import Gpu, Holder, Lease, ProcessId, State
+
+MOST_ALIKE = 16
 
 IsExempt = Callable[[Holder], bool]
 
@@ -51,6 +54,19 @@ def is_routine(holder: Holder, leases: Sequence[Lease]) -> bool:
     [lease] = around
     has_only_its_own = not lease.enforced or lease.devices.issuperset(holder.devices)
     return lease.state is State.LEASED and _is_inside(holder, lease) and has_only_its_own
+
+
+def thinned(holders: Iterable[Holder], named: Container[ProcessId]) -> list[Holder]:
+    """Keeps the oldest few of each crowd of alike processes, whose rights are the same.
+
+    Those that are dying or `named` in a quarantine all stay, since a later scan may not see them.
+    """
+    kept, counts = [], Counter[object]()
+    for holder in sorted(holders, key=lambda each: each.process.started):
+        counts[kind := (holder.cgroup, holder.uids, holder.devices)] += 1
+        if counts[kind] <= MOST_ALIKE or holder.dying or holder.opaque or holder.process in named:
+            kept.append(holder)
+    return kept
 
 
 def on_displays(

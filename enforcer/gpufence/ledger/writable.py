@@ -161,7 +161,8 @@ class WritableLedger(Ledger):
         if not holders:
             self.lift(gpu, by_admin=False)
             return
-        more = f", and {len(holders) - 1} more hold it" if len(holders) > 1 else ""
+        at_least = "at least " * (len(holders) >= rights.MOST_ALIKE)
+        more = f", and {at_least}{len(holders) - 1} more hold it" if len(holders) > 1 else ""
         self.quarantine(Quarantine(gpu, f"{holders[0]}{more}", tuple(holders)))
 
 

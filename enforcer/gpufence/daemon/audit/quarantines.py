@@ -6,7 +6,7 @@ from ...ledger import Ledger
 from ...model import Gpu, Quarantine
 from .log import AuditLog
 
-_COUNTS = re.compile(r"^pid \d+|, and \d+ more hold it$")
+_COUNTS = re.compile(r"^pid \d+|, and (at least )?\d+ more hold it$")
 
 
 class QuarantineRecords:

@@ -161,8 +161,10 @@ class Adoption:
                 raise RefusedError(f"the job in {job.cgroup.path} is inside {other}")
 
     def _settle(self, states: Mapping[Identity, JobState]) -> None:
-        for lease in (each for each in self._ledger.live() if each.provisional):
-            if (state := states.get(lease.identity)) is None:
+        for name in [each.name for each in self._ledger.live() if each.provisional]:
+            lease = self._ledger.get(name)  # afresh, since each change can end another lease
+            state = states.get(lease.identity) if lease and lease.state is State.LEASED else None
+            if not (lease and state):
                 continue
             if state.assignment and (state.assignment.gpus or state.is_running):
                 self._assign(lease, state.assignment)

@@ -130,7 +130,7 @@ class HolderScans:
         return gpus, await self._with_user_names(holders)
 
     def _that_count(self, holders: list[Holder], leases: list[Lease]) -> list[Holder]:
-        """Runs in a thread, and drops the running jobs' own processes, which can be thousands."""
+        """Runs in a thread, and leaves few holders for the event loop, even of thousands."""
 
         def counts(holder: Holder) -> bool:
             if rights.is_routine(holder, leases):
@@ -143,7 +143,8 @@ class HolderScans:
             is_watched = any(each.covers(holder.cgroup) for each in leases if not each.enforced)
             return not (holder.dying or holder.opaque or is_watched or is_exempt)
 
-        return list(filter(counts, holders))
+        named = {h.process for each in self._ledger.quarantines for h in each.holders}
+        return rights.thinned(filter(counts, holders), named)
 
     async def _with_user_names(self, holders: list[Holder]) -> list[Holder]:
         """Asks the directory only about those that a quarantine may have to name."""

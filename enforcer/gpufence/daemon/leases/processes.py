@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import signal
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from ...background import in_thread
@@ -26,6 +26,7 @@ class Kill(NamedTuple):
     victims: list[ProcessId]
     names: str
     dying: list[ProcessId]
+    is_real: bool  # or else it was only audited
 
 
 class JobProcesses:
@@ -77,12 +78,12 @@ class JobProcesses:
 
         await in_thread(send)
 
-    async def kill(self, lease: Lease, really: bool) -> Kill:
+    async def kill(self, lease: Lease, may_kill: Callable[[], bool]) -> Kill:
         """Call it once for a lease: later, its cgroups can be the next job's."""
         if lease.origin != "run" and not self.is_populated(lease):
-            return Kill([], "", [])
+            return Kill([], "", [], may_kill())
         # The daemon's exit waits for it, or a cgroup could be left frozen.
-        return await in_thread(self._kill, lease, really, must_finish=True)
+        return await in_thread(self._kill, lease, may_kill, must_finish=True)
 
     async def until_gone(self, lease: Lease, dying: Collection[ProcessId]) -> None:
         """An exiting task can leave cgroup.procs before the driver has closed its descriptors."""
@@ -115,21 +116,25 @@ class JobProcesses:
             found += [] if self.find_daemon(present) else present
         return [each for each in found if each not in leftovers]
 
-    def _kill(self, lease: Lease, really: bool) -> Kill:
+    def _kill(self, lease: Lease, may_kill: Callable[[], bool]) -> Kill:
         # Listed for the record, while /proc still has the names. The kill itself goes by cgroup.
         victims = self._of_lease(lease)
         more = f" and {len(victims) - _MOST_NAMED} more" if len(victims) > _MOST_NAMED else ""
         names = ", ".join(map(processes.describe, victims[:_MOST_NAMED])) + more
-        jobs, dying = self._schedulers.get(lease.origin), []
-        for cgroup in lease.cgroups if really else ():
+        jobs, dying, is_real = self._schedulers.get(lease.origin), [], False
+        for cgroup in lease.cgroups:
+            daemon = self.find_daemon(self._in_cgroup(cgroup, lease))
+            if not may_kill():  # asked last, because an admin can disarm during the walks
+                break
+            is_real = True
             if lease.origin == "run" and not self._hierarchy.is_populated(cgroup):
                 self._hierarchy.remove(cgroup)  # or a command that is slow to start would join it
-            if daemon := self.find_daemon(self._in_cgroup(cgroup, lease)):
+            if daemon:
                 log.error("not killing %s: its cgroup %s now holds %s", lease, cgroup.path, daemon)
             else:
                 dying += jobs.kill(lease, cgroup) if jobs else kill_all(self._hierarchy, cgroup)
         leftovers = set(lease.leftovers)
-        return Kill(victims, names, [each for each in dying if each not in leftovers])
+        return Kill(victims, names, [each for each in dying if each not in leftovers], is_real)
 
     def _has_unlisted_tasks(self, lease: Lease) -> bool:
         if any(map(processes.is_alive, lease.leftovers)):

@@ -54,6 +54,7 @@ class LeaseQueue:
 
         `has_begun` is for a job that did not wait for its lease.
         """
+        await self._scans.until_decided(waiter.lease.gpus)  # outside the queue, to hold up nobody
         await self._admission.first_check(waiter.lease, *waiter.lease.cgroups)
         self._clear_away_the_dead(waiter.lease)
         ticket = self._state.enqueue(waiter)

@@ -65,7 +65,7 @@ class LeaseState:
         self._tickets: dict[Waiter, Ticket] = {}
         self._last_written: object = None
         self._next_step: asyncio.Handle | None = None
-        self._is_stepping = self._is_paused = False
+        self._is_stepping = self._is_paused = self._is_stopped = False
 
     @property
     def enforcing(self) -> bool:
@@ -91,16 +91,16 @@ class LeaseState:
 
     def stop(self) -> None:
         """Grants nothing more. A waiter that left would let in another, which gets no answer."""
-        self._is_paused = True
+        self._is_stopped = True
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Requests wait inside this block, and none is refused for that."""
-        was_paused, self._is_paused = self._is_paused, True
+        self._is_paused = True
         try:
             yield
         finally:
-            self._is_paused = was_paused
+            self._is_paused = False
             self._changed()
 
     def commit(self) -> None:
@@ -182,7 +182,8 @@ class LeaseState:
         """Fills in the names that the directory gave too late for the grant."""
         for lease in self._ledger:
             if lease.user == str(lease.uid) and (name := name_of(lease.uid)) != lease.user:
-                self.put(replace(lease, user=name))
+                self._ledger.put(replace(lease, user=name))
+        self._changed()
 
     def forget(self, lease: Lease) -> None:
         """Drops a lease with no teardown."""
@@ -244,8 +245,21 @@ class LeaseState:
             return
         assert not self._is_stepping, "after_change must not change the state"
         self._is_stepping = True
+        try:
+            self._serve_and_write()
+        finally:
+            try:
+                self._after_change()
+            finally:
+                self._is_stepping = False
+
+    @property
+    def _serves_queue(self) -> bool:
+        return not (self._is_paused or self._is_stopped)
+
+    def _serve_and_write(self) -> None:
         self._follow_gpus()
-        is_served = self._ledger.waiters and not self._is_paused
+        is_served = self._ledger.waiters and self._serves_queue
         decisions = self._ledger.advance(now(), self.enforcing) if is_served else []
         try:
             self._write()
@@ -253,13 +267,9 @@ class LeaseState:
             decisions = self._without_grants(decisions, error)
             raise
         finally:
-            try:
-                for decision in decisions:
-                    self._carry_out(decision)
-                self._step_at(None if self._is_paused else self._ledger.next_deadline())
-                self._after_change()
-            finally:
-                self._is_stepping = False
+            for decision in decisions:
+                self._carry_out(decision)
+            self._step_at(self._ledger.next_deadline() if self._serves_queue else None)
 
     def _step_at(self, moment: float | None) -> None:
         if self._next_step:

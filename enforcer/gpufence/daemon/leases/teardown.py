@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 
 from ...background import in_background
@@ -82,11 +83,10 @@ class Teardowns:
     async def _kill_and_scan(self, lease: Lease) -> list[Holder]:
         """Returns the holders at the end, the job's and everyone else's."""
         if lease.killed is None:
-            really = self._state.kills(lease)
-            kill = await self._processes.kill(lease, really)
+            kill = await self._processes.kill(lease, functools.partial(self._state.kills, lease))
             lease = self._state.record_kill(lease, kill.dying)
             if kill.victims:
-                self._audit_log.killed(lease, kill.victims, kill.names, really)
+                self._audit_log.killed(lease, kill.victims, kill.names, kill.is_real)
 
         deadline = now() + _kill_seconds(self._state.config)
         dying = set(lease.killed or ())

@@ -7,6 +7,7 @@ What a file says of a GPU holds for as long as that GPU's folder does.
 import asyncio
 import contextlib
 import json
+import logging
 from collections.abc import Callable, Sequence
 
 from ... import files, paths
@@ -16,6 +17,9 @@ from ...node import inventory
 from ...node.inventory.nvidia import Information
 
 _PATIENCE_SECONDS = 0.5  # once for each stall
+_QUIET_SECONDS = 10
+
+log = logging.getLogger(__name__)
 
 Folder = tuple[str, int]  # a GPU's address, and its folder's inode
 
@@ -34,7 +38,10 @@ class DriverFiles:
         if any(each not in self._texts for each in folders):
             if self._read.is_under_way:  # it may have begun before that GPU came
                 await asyncio.wait([self._read.start()])
-            self._keep(await asyncio.shield(self._read.start()))
+            reading = self._read.start()
+            if not (await asyncio.wait([reading], timeout=_QUIET_SECONDS))[0]:
+                log.warning("waiting for the driver to describe its GPUs; its lock may be held")
+            self._keep(await asyncio.shield(reading))
         else:
             try:
                 self._keep(await self._read.result(_PATIENCE_SECONDS))

@@ -62,6 +62,8 @@ class ExemptUsers:
     def uids(self, names: Sequence[str]) -> frozenset[int]:
         """Returns the uids to put into force, and notes which names have none."""
         self._names = names
+        if not set(self.unanswered).issubset(names):
+            self._inherited.clear()  # the name that an admin has removed may be any of them
         answers = {name: self._answer(name) for name in names}
         self.unanswered = [name for name, each in answers.items() if each is None]
         self.missing = [name for name, each in answers.items() if each and each.uid is None]
@@ -94,8 +96,8 @@ class ExemptUsers:
         # one's "no such user". So a directory's user keeps their uid until someone else has it.
         last = self._answers.get(name)
         if last and last.uid is not None and not last.is_local:
-            is_unused = processes.user_name(last.uid) == str(last.uid)
-            return last._replace(has_vanished=True) if is_unused else _Answer(None)
+            is_anothers = processes.user_name(last.uid) not in (str(last.uid), name)
+            return _Answer(None) if is_anothers else last._replace(has_vanished=True)
         return _Answer(None)
 
     def _worth_saving(self) -> dict[str, _Answer]:
