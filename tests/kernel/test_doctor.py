@@ -45,6 +45,7 @@ def test_case_23_no_privilege_inside_a_container(bare, prefix, cause):
     assert "--privileged" in finding["fix"]
 
 
+@pytest.mark.cold
 def test_missing_mounts_and_btf(bare):
     bare.sh("mount -t tmpfs none /sys/fs/bpf; mount -t tmpfs none /sys/kernel/btf")
     report = bare.check("doctor")

@@ -65,7 +65,7 @@ def test_case_45_only_records_wait_for_a_stalled_log_disk(node):
         node.output(GPUFENCE, "disarm")
         assert node.opens() == ALL
     events = [each["event"] for each in node.log("--job", "other")]
-    assert events[:1] + events[-1:] == ["lease", "handover"] and "kill" in events
+    assert [each for each in events if each != "denial"] == ["lease", "end", "kill", "handover"]
 
 
 @pytest.mark.slow

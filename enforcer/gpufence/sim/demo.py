@@ -16,7 +16,7 @@ from .node import start_daemon
 GPUS = 4
 GRACE_SECONDS = 1
 
-_GPUFENCE = python.command("gpufence")
+_GPUFENCE = python.command("gpufence.cli")
 # A shell, because these users may have no right to run the Python that we run.
 _OPENER = """
 while read -r device; do

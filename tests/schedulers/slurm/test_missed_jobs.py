@@ -78,6 +78,8 @@ def test_such_a_job_is_cancelled_with_the_cause_if_it_cannot_be_leased_or_requeu
     n1.output("sleep", "4")
     n1.call(client.ask, protocol.QuarantineGpu("0", "ECC errors"))
     job = cluster.run("srun", "--nodelist=n1", "--gres=gpu:4", REPORT, user="alice")
-    assert job.returncode and "it is quarantined: ECC errors" in job.stderr, job
+    assert "it is quarantined: ECC errors" in job.stderr, job.stderr
+    states = ("squeue", "-h", "-t", "all", "-o", "%T")
+    eventually(lambda: cluster.output(*states) == "CANCELLED\n", "the job's end")
     n1.stop_daemon()
     n1.sh("rm /var/lib/gpufence/quarantines.json")

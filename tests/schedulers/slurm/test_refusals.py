@@ -80,11 +80,13 @@ def test_a_refused_job_is_requeued_alone_and_its_owner_told(cluster, n1):
     assert cluster.output(*states).startswith("RUNNING") and "held" not in cluster.output(*states)
     assert "still owns it" in cluster.output("scontrol", "show", "job", f"{array.id}_1")
 
+    cluster.output("scontrol", "uhold", f"{array.id}_1")  # or it could be refused again first
     cluster.output("scontrol", "update", "NodeName=n1", "State=RESUME")
     step = cluster.run("srun", "--gres=gpu:1", REPORT, user="bob")
     assert step.returncode and not step.stdout and "still owns it" in step.stderr
     n1.output(GPUFENCE, "release", "admin")
     n1.await_resumed()
+    cluster.output("scontrol", "release", f"{array.id}_1")
     assert array.paused(times=2).reports == [({0}, "0"), ({1}, "0")]
 
 
