@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import errno
 import logging
+import os
+import queue
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Generic, TypeVar
@@ -12,6 +14,8 @@ from .errors import GpufenceError, describe
 from .timeouts import dismiss, now
 
 T = TypeVar("T")
+
+_MOST_IDLE_THREADS = 2
 
 log = logging.getLogger(__name__)
 _tasks: set["asyncio.Task[None]"] = set()  # asyncio itself keeps only weak references
@@ -41,10 +45,37 @@ def logging_errors() -> Iterator[None]:
         log.error("%s", describe(error))
 
 
+class _Threads:
+    """As many threads as are needed. A few stay for the next call, since starting one is slow."""
+
+    def __init__(self) -> None:
+        self._idle: list[queue.SimpleQueue[Callable[[], None]]] = []  # each idle thread's inbox
+        os.register_at_fork(after_in_child=self._idle.clear)
+
+    def run(self, work: Callable[[], None]) -> None:
+        """Call it from the event loop's thread only."""
+        if self._idle:
+            inbox = self._idle.pop()
+        else:
+            inbox = queue.SimpleQueue()
+            threading.Thread(target=self._serve, args=(inbox,), daemon=True).start()
+        inbox.put(work)
+
+    def _serve(self, inbox: "queue.SimpleQueue[Callable[[], None]]") -> None:
+        while True:
+            inbox.get()()
+            if len(self._idle) >= _MOST_IDLE_THREADS:
+                return
+            self._idle.append(inbox)
+
+
+_threads = _Threads()
+
+
 def in_thread(
     function: Callable[..., T], *arguments: Any, must_finish: bool = False
 ) -> "asyncio.Future[T]":
-    """Starts a call in a new thread. Only with `must_finish` does the process's exit wait for it.
+    """Starts a call in a free thread. Only with `must_finish` does the process's exit wait for it.
 
     This is not asyncio.to_thread, because a few stuck calls would use up its pool.
     """
@@ -66,7 +97,10 @@ def in_thread(
             loop.call_soon_threadsafe(deliver, *outcome)
 
     try:
-        threading.Thread(target=run, daemon=not must_finish).start()
+        if must_finish:
+            threading.Thread(target=run).start()
+        else:
+            _threads.run(run)
     except RuntimeError as error:
         future.set_exception(OSError(errno.EAGAIN, str(error)))
     return future

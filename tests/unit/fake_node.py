@@ -45,7 +45,7 @@ def run(test, folder, **settings):
     loop = asyncio.SelectorEventLoop(clock)
     loop.time = lambda: clock.seconds
     files = {name: folder / name for name in ("LEDGER", "LEASED_CGROUPS", "MODE")}
-    inline = SimpleNamespace(Thread=lambda target, daemon: SimpleNamespace(start=target))
+    inline = SimpleNamespace(run=lambda work: work())
     bugs = []
     loop.set_exception_handler(lambda _, context: bugs.append(context))
 
@@ -58,7 +58,7 @@ def run(test, folder, **settings):
                 task.cancel()
             await asyncio.gather(*rest, return_exceptions=True)
 
-    with mock.patch.multiple(paths, **files), mock.patch.object(background, "threading", inline):
+    with mock.patch.multiple(paths, **files), mock.patch.object(background, "_threads", inline):
         loop.run_until_complete(main())
     loop.close()
     assert not bugs

@@ -127,8 +127,9 @@ class LeaseState:
         self.commit()
 
     def exempt(self, uids: frozenset[int]) -> None:
-        self.exempt_uids = uids
-        self._changed()
+        if uids != self.exempt_uids:
+            self.exempt_uids = uids
+            self._changed()
 
     # The queue. Its steps are put off by a turn of the loop, so that a crowd shares one.
 
@@ -183,7 +184,7 @@ class LeaseState:
         for lease in self._ledger:
             if lease.user == str(lease.uid) and (name := name_of(lease.uid)) != lease.user:
                 self._ledger.put(replace(lease, user=name))
-        self._changed()
+                self.advance()
 
     def forget(self, lease: Lease) -> None:
         """Drops a lease with no teardown."""
@@ -214,8 +215,10 @@ class LeaseState:
 
     def judge(self, holders: Sequence[Holder], gpus: Iterable[Gpu]) -> None:
         """Makes the automatic quarantines agree with a scan of the whole node."""
+        before = self._ledger.quarantines
         self._ledger.judge(holders, gpus, self.is_exempt)
-        self._changed()
+        if self._ledger.quarantines != before:
+            self._changed()
 
     def doubt(self, gpus: Iterable[Gpu], reason: str) -> None:
         self._ledger.doubt(gpus, reason)
