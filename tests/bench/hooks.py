@@ -12,8 +12,11 @@ from . import Row, ms, scaled, times
 from .crowds import Batch, crowded_pool
 
 GATE = f"{POOL}/gate"
+# Under any other name, the daemon would take the script or its shell for the job, and lease it.
+HOLD_BACK_FILE = f"{POOL}/{os.path.basename(WRAPPER)}"
+SHELL = f"{POOL}/shell/{os.path.basename(WRAPPER)}"
 # Starters take their time, so the jobs gather here first.
-HOLD_BACK = f"""#!/bin/sh
+HOLD_BACK = f"""#!{SHELL}
 echo >>{GATE}; /usr/bin/flock --shared {GATE} /bin/true; exec {WRAPPER} "$@"
 """
 JOB = "#!/bin/sh\n/bin/date +%s.%N; exec /bin/sleep 600\n"
@@ -37,11 +40,12 @@ def _start_at_once(hooks, instances):
     gpus = -(-instances // 7)
     ids = [each.uuid for gpu in machines.mig(gpus).nvidia for each in gpu.instances][:instances]
     with crowded_pool(f"mig:{gpus}", ids, hooks) as pool:
-        pool.write(f"{POOL}/hold-back", HOLD_BACK, 0o755)
+        pool.output("install", "-D", "/bin/sh", SHELL)
+        pool.write(HOLD_BACK_FILE, HOLD_BACK, 0o755)
         pool.write(f"{POOL}/job", JOB, 0o755)
         pool.write(GATE, "", 0o666)
         pool.integrate()
-        pool.write(f"{POOL}/config.d/99-hold-back", f"USER_JOB_WRAPPER = {POOL}/hold-back\n")
+        pool.write(f"{POOL}/config.d/99-hold-back", f"USER_JOB_WRAPPER = {HOLD_BACK_FILE}\n")
         pool.start_daemon()
         pool.start_condor()
         gate = pool.call(_close_gate)

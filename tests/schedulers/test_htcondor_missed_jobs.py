@@ -3,7 +3,7 @@
 import contextlib
 
 from support.node import ALL, GPUFENCE, PROBE, WRAPPER, opened, until
-from support.pool import CHECKPOINTING, DISCOVERY, OUR_LINES, RESTARTS_ONCE, Pool
+from support.pool import CHECKPOINTING, DISCOVERY, OUR_LINES, POOL, RESTARTS_ONCE, Pool
 
 # It asks for its GPUs at once. On a busy machine that can be before the daemon has paused it, and
 # then it is run again. So it reports only after a moment's work.
@@ -96,6 +96,23 @@ def test_a_job_that_is_told_host_indices_is_only_watched_unless_its_wrapper_asks
         job = pool.submit(user="bob", **SLOW_INPUT).await_text("report", "transferring")
         pool.integrate()
         assert job.resume(0).finished().opened == [job.minors] and job.value("visible") == "0"
+
+
+def test_a_watched_job_is_fenced_when_its_wrapper_asks_the_next_daemon(version):
+    with Pool(version, f"{DISCOVERY} -properties -by-index") as pool:
+        gate = f'#!/bin/sh\nuntil [ -e /run/go ]; do /bin/sleep 0.05; done; exec {WRAPPER} "$@"\n'
+        pool.write("/run/gate", gate, 0o755)
+        pool.integrate()
+        pool.write(f"{POOL}/config.d/99-hold-back", "USER_JOB_WRAPPER = /run/gate\n")
+        pool.start_daemon()
+        pool.start_condor()
+        until(lambda: "pauser" in pool.output("ps", "-eww", "-o", "args"), "the daemon's reading")
+        job = pool.submit()
+        assert not until(lambda: pool.leases().get(job.id), "the early lease")["enforced"]
+        pool.stop_daemon()
+        pool.start_daemon()
+        pool.write("/run/go", "")
+        assert job.finished().opened == [job.minors]
 
 
 def test_a_job_whose_wrapper_let_it_through_is_found_as_it_runs(pool):

@@ -1,25 +1,28 @@
 """What a node has, to compare before a storm and after it."""
 
 import os
+import re
 from collections import Counter
+
+import psutil
 
 from gpufence import paths
 from gpufence.fence import Fence
-from gpufence.node import processes
 from gpufence.node.cgroups import Hierarchy
 
 # The daemon makes each of these once, and keeps it.
 _LASTING_FILES = {
     *("denials.json", "ledger.damaged", "run-cgroups", "htcondor-offline"),
+    "htcondor-awaited.json",
     *("slurm", "slurm-drained", "slurm-setups.json"),
 }
+_WORKERS = Counter(nvml_worker=1, scanner=1, pauser=2)  # a pauser for each scheduler
 
 
 def stock(status):
     hierarchy = Hierarchy.find()
     rules = Fence(hierarchy).rules()
     files = {str(each.relative_to(paths.RUN)) for each in paths.RUN.rglob("*")} - _LASTING_FILES
-    running = filter(None, map(processes.program, processes.everyone()))
     cgroups = list(hierarchy.descendants("/", 8))
     return {
         "leases": [each["name"] for each in status["leases"] + status["waiting"]],
@@ -29,8 +32,20 @@ def stock(status):
         "frozen cgroups": [each.path for each in cgroups if hierarchy.is_frozen(each)],
         "files": sorted(files),
         "pins": sorted(os.listdir(paths.PINS)),
-        "processes": sorted(each.name for each in running),
+        "processes": _programs(),
     }
+
+
+def _programs():
+    """The daemon starts its workers when it needs them, so one for each task does not count."""
+    names = Counter()
+    for each in psutil.process_iter(["name", "cmdline"]):
+        worker = re.search(
+            r"from gpufence\.node\.(\w+) import", " ".join(each.info["cmdline"] or ())
+        )
+        if each.info["cmdline"]:
+            names[worker[1] if worker else each.info["name"]] += 1
+    return sorted((names - _WORKERS).elements())
 
 
 def differences(before, after):

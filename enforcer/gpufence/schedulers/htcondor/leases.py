@@ -6,7 +6,7 @@ import weakref
 from ... import trail
 from ...background import in_thread
 from ...errors import GpufenceError, describe
-from ...model import Cgroup, Lease, ProcessId
+from ...model import Lease, ProcessId
 from ...node import processes
 from ...node.members import members
 from ...trail import Record
@@ -14,6 +14,7 @@ from ..api import Assignment, Job
 from ..services import Daemon
 from . import NAME
 from .advertiser import StartdAdvertiser
+from .awaited import AwaitedWrappers
 from .jobs import HtcondorJobs
 
 
@@ -21,8 +22,7 @@ class HtcondorLeases:
     """Asks the startd for a job's GPUs, and the daemon for a lease on them."""
 
     def __init__(self, jobs: HtcondorJobs, daemon: Daemon, advertiser: StartdAdvertiser) -> None:
-        # The jobs that got a lease before their first instruction, until their wrapper asks.
-        self.awaited_wrappers: dict[ProcessId, Cgroup] = {}
+        self.awaited_wrappers = AwaitedWrappers()
         self._jobs = jobs
         self._daemon = daemon
         self._leases = daemon.leases
@@ -50,10 +50,11 @@ class HtcondorLeases:
                 if owner and processes.is_alive(caller) and not self._ledger.owned_by(owner):
                     await self._advertiser.note_refusal(owner, uid, error)
                 raise
+        self.awaited_wrappers.remove(owner or caller)
         self._advertiser.note_success(lease)
         return lease
 
-    async def lease_unasked(self, job: Job, uid: int, fences: bool) -> Lease | None:
+    async def lease_unasked(self, job: Job, uid: int, fences: bool, is_early: bool) -> Lease | None:
         """Leases a job whose wrapper has not asked. Returns its lease if that is new.
 
         Without the wrapper nobody renumbers CUDA_VISIBLE_DEVICES. So a job that HTCondor tells
@@ -69,6 +70,8 @@ class HtcondorLeases:
                 return None
             self._leases.give_up_recovered(job)
             wanted = await self._wanted(job, uid, assignment)
+            if is_early:
+                self.awaited_wrappers.add(job.owner, job.cgroup)
             if fences and not assignment.by_host_index:
                 return await self._leases.acquire(wanted, [job.owner], has_begun=True)
             return await self._leases.watch(wanted)
@@ -93,8 +96,14 @@ class HtcondorLeases:
     async def _was_leased_early(self, job: Job, caller: ProcessId) -> bool:
         """Whether the daemon got ahead of this wrapper, which is the job's only process so far."""
         assert job.owner
-        is_early = self.awaited_wrappers.pop(job.owner, None) == job.cgroup
-        return is_early and await in_thread(members, self._jobs.hierarchy, job.cgroup) == [caller]
+        if self.awaited_wrappers.note_request(job.owner) != job.cgroup:
+            return False
+
+        def own_processes() -> list[ProcessId]:
+            present = members(self._jobs.hierarchy, job.cgroup)  # with an earlier job's orphans
+            return [each for each in present if self._jobs.owner_of(each) == job.owner]
+
+        return await in_thread(own_processes) == [caller]
 
     async def _assignment(self, job: Job) -> Assignment:
         among = await self._jobs.assignment(job)

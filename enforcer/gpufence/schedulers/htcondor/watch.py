@@ -129,7 +129,7 @@ class HtcondorWatch:
         reported = (starter for starter, known in self._starters.items() if known.is_reported)
         for starter in [each for each in reported if not processes.is_alive(each)]:
             del self._starters[starter]
-            self._leases.awaited_wrappers.pop(starter, None)
+            self._leases.awaited_wrappers.remove(starter)
             self._missed.forget_failure(starter)
 
     def note_leases(self) -> None:
@@ -194,13 +194,13 @@ class HtcondorWatch:
         job = Job(starter, known.slot, cgroup)
         uid = starters.job_uid(starter)
         try:
-            lease = await self._lease(job, known, uid)
+            lease = await self._lease(job, known, uid, is_early=True)
         except (BlockedError, UnusableGpuError) as error:
             if not known.children:
                 await self._refuse(starter, uid, error)
             return
         if lease:
-            self._leases.awaited_wrappers[starter], known.is_reported = cgroup, False
+            known.is_reported = False
             in_background(self._report_unless_wrapper_asks(starter, known, lease))
             await self._send_back_if_denied(job, lease)
 
@@ -229,7 +229,7 @@ class HtcondorWatch:
         self, starter: ProcessId, known: _Starter, lease: Lease
     ) -> None:
         await asyncio.sleep(_WRAPPER_SECONDS)
-        if starter in self._leases.awaited_wrappers:
+        if self._leases.awaited_wrappers.is_silent(starter):
             self._report(lease, known)
         known.is_reported = True
 
@@ -249,14 +249,16 @@ class HtcondorWatch:
                         await self._send_back_if_denied(job, lease)
                 known.children.discard(child)
 
-    async def _lease(self, job: Job, known: _Starter, uid: int) -> Lease | None:
+    async def _lease(
+        self, job: Job, known: _Starter, uid: int, is_early: bool = False
+    ) -> Lease | None:
         """Returns the job's lease, if it is new."""
         assert job.owner
         if known.is_settled or (known.has_had_lease and not self._ledger.owned_by(job.owner)):
             known.is_settled = True
             return None
         try:
-            lease = await self._leases.lease_unasked(job, uid, not known.began_unfenced)
+            lease = await self._leases.lease_unasked(job, uid, not known.began_unfenced, is_early)
         except JobEndedError:
             return None
         except (BlockedError, UnusableGpuError) as error:
