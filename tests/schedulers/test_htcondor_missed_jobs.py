@@ -186,7 +186,10 @@ def test_a_paused_job_goes_on_when_the_daemon_hangs_or_its_child_is_killed(pool)
         until(lambda: pool.sh("ls /run/gpufence").count("frozen-"), "the freeze")
         return job
 
+    # Only a new cgroup is frozen, and HTCondor can reuse one that an earlier test has left.
+    pool.sh("find /sys/fs/cgroup -depth -type d -path '*slot1_*@*' -delete")
     child = until(lambda: pool.run("pgrep", "-f", "node.pauser").stdout.split(), "the child")[0]
+    until(lambda: "inotify wd" in pool.sh(f"cat /proc/{child}/fdinfo/* || true"), "its orders")
     with pool.stalled(pool.daemon.pid):
         assert paused_job().finished().opened == [set()]
 
