@@ -49,14 +49,17 @@ static int map_element(int command, int map, const void *key, void *value_or_nex
 	return bpf((enum bpf_cmd)command, &attr);
 }
 
-static int device_program_load(const char *name, const void *code, uint32_t instructions,
-			       const char *license, char *log, uint32_t log_size)
+/* `target` is the type id of the kernel function that an iterator stands for, or 0. */
+static int program_load(const char *name, uint32_t type, uint32_t attach_type, uint32_t target,
+			const void *code, uint32_t instructions, const char *license, char *log,
+			uint32_t log_size)
 {
 	ZEROED_ATTR(attr);
 
 	memcpy(attr.bpf.prog_name, name, strnlen(name, BPF_OBJ_NAME_LEN - 1));
-	attr.bpf.prog_type = BPF_PROG_TYPE_CGROUP_DEVICE;
-	attr.bpf.expected_attach_type = BPF_CGROUP_DEVICE;
+	attr.bpf.prog_type = type;
+	attr.bpf.expected_attach_type = attach_type;
+	attr.bpf.attach_btf_id = target;
 	attr.bpf.insns = address(code);
 	attr.bpf.insn_cnt = instructions;
 	attr.bpf.license = address(license);
@@ -64,6 +67,41 @@ static int device_program_load(const char *name, const void *code, uint32_t inst
 	attr.bpf.log_size = log_size;
 	attr.bpf.log_level = log != NULL;
 	return bpf(BPF_PROG_LOAD, &attr);
+}
+
+/* Runs a tracepoint's program once, attached to nothing. */
+static int program_run(int program, uint64_t first, uint64_t second, uint32_t *result)
+{
+	const uint64_t arguments[] = { first, second };
+	ZEROED_ATTR(attr);
+
+	attr.bpf.test.prog_fd = (uint32_t)program;
+	attr.bpf.test.ctx_in = address(arguments);
+	attr.bpf.test.ctx_size_in = sizeof(arguments);
+	if (bpf(BPF_PROG_TEST_RUN, &attr) < 0)
+		return -1;
+	*result = attr.bpf.test.retval;
+	return 0;
+}
+
+/* Over one thread, or with 0 over all. Kernels before 6.1 ignore the thread. */
+static int iterator_link_create(int program, uint32_t thread)
+{
+	ZEROED_ATTR(attr);
+
+	attr.bpf.link_create.prog_fd = (uint32_t)program;
+	attr.bpf.link_create.attach_type = BPF_TRACE_ITER;
+	attr.bpf.link_create.iter_info = address(&thread);
+	attr.bpf.link_create.iter_info_len = sizeof(thread);
+	return bpf(BPF_LINK_CREATE, &attr);
+}
+
+static int iterator_create(int link)
+{
+	ZEROED_ATTR(attr);
+
+	attr.bpf.iter_create.link_fd = (uint32_t)link;
+	return bpf(BPF_ITER_CREATE, &attr);
 }
 
 /* Returns how many ids it wrote. */

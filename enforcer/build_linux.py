@@ -17,7 +17,7 @@ ffi.cdef("""
     int effective_access(const char *, int);
     int64_t cached_character_device(int, const char *);
     #define BATCH ...
-    int next_character_devices(int, int64_t *, int *, int *);
+    int next_character_devices(int, int64_t *, int *);
     int compare_descriptor_tables(int, int);
     int open_cgroup(int, uint64_t);
     int open_process(int);
@@ -54,7 +54,21 @@ ffi.set_source(
         return (int)syscall(__NR_faccessat2, AT_FDCWD, path, mode, AT_EACCESS);
     }
 
-    /* (major << 32 | minor), 0 for any other kind of file, or -1. It asks no file server. */
+    /* Only its link's text tells. The mode and the filesystem spare most files that call. */
+    static int is_dma_buf(int directory, const char *path, const struct statx *file)
+    {
+        static const char name[] = "/dmabuf:";
+        char start[sizeof(name) - 1];
+
+        return file->stx_dev_major == 0 && (file->stx_mode & ~S_IFREG) == (S_IRUSR | S_IWUSR) &&
+               readlinkat(directory, path, start, sizeof(start)) == sizeof(start) &&
+               memcmp(start, name, sizeof(start)) == 0;
+    }
+
+    /*
+     * (major << 32 | minor), with major 4096 for a dma-buf; 0 for any other kind of file; or -1.
+     * It asks no file server.
+     */
     static int64_t cached_character_device(int directory, const char *path)
     {
         struct statx file;
@@ -62,7 +76,7 @@ ffi.set_source(
         if (statx(directory, path, AT_STATX_DONT_SYNC | AT_NO_AUTOMOUNT, STATX_TYPE, &file) < 0)
             return -1;
         if (!S_ISCHR(file.stx_mode))
-            return 0;
+            return is_dma_buf(directory, path, &file) ? (int64_t)4096 << 32 : 0;
         return (int64_t)file.stx_rdev_major << 32 | file.stx_rdev_minor;
     }
 
@@ -71,18 +85,17 @@ ffi.set_source(
      * character devices. Returns 0 at the end. The shortest entry has 24 bytes.
      */
     #define BATCH 256
-    static int next_character_devices(int directory, int64_t *pairs, int *count, int *seen)
+    static int next_character_devices(int directory, int64_t *pairs, int *count)
     {
         _Alignas(struct dirent64) char entries[24 * BATCH];
         int size = (int)syscall(__NR_getdents64, directory, entries, sizeof(entries));
 
-        *count = *seen = 0;
+        *count = 0;
         for (int at = 0; at < size;) {
             const struct dirent64 *entry = (const void *)(entries + at);
             int is_descriptor = entry->d_name[0] != '.';
             int64_t device = is_descriptor ? cached_character_device(directory, entry->d_name) : 0;
 
-            *seen += is_descriptor;
             if (device > 0) { /* less: closed since, or on a broken mount */
                 pairs[(*count)++] = atoi(entry->d_name);
                 pairs[(*count)++] = device;

@@ -48,7 +48,7 @@ struct device {
 	bool has_mig;
 	unsigned instance_count, process_count;
 	struct device *instances;
-	unsigned pids[MOST_PROCESSES];
+	struct process processes[MOST_PROCESSES];
 };
 
 static struct device gpus[MOST_GPUS], instances[MOST_GPUS][MOST_INSTANCES];
@@ -86,10 +86,11 @@ static void add_to(struct device *gpu, const char *line)
 	static const char capability[] = "/dev/nvidia-caps/nvidia-cap";
 	struct device instance = { 0 };
 	int gi_minor, ci_minor;
-	unsigned pid;
+	struct process process = { .gi = ~0U, .ci = ~0U };
 
-	if (sscanf(line, "process %u", &pid) == 1 && gpu->process_count < MOST_PROCESSES)
-		gpu->pids[gpu->process_count++] = pid;
+	if (sscanf(line, "process %u %llu", &process.pid, &process.used) == 2 &&
+	    gpu->process_count < MOST_PROCESSES)
+		gpu->processes[gpu->process_count++] = process;
 	if (sscanf(line, "mig %95s %u %u %d %d", instance.uuid, &instance.gi, &instance.ci,
 		   &gi_minor, &ci_minor) != 5)
 		return;
@@ -200,7 +201,7 @@ int nvmlDeviceGetComputeRunningProcesses_v3(const struct device *gpu, unsigned *
 	if (room < *count)
 		return INSUFFICIENT_SIZE;
 	for (unsigned i = 0; i < *count; i++)
-		processes[i] = (struct process){ .pid = gpu->pids[i], .gi = ~0U, .ci = ~0U };
+		processes[i] = gpu->processes[i];
 	return SUCCESS;
 }
 

@@ -18,8 +18,14 @@ class Register(Enum):
 class Size(IntEnum):
     """The width of a load or a store, as its opcode has it."""
 
+    U8 = 0x10
+    U16 = 0x08
     U32 = 0x00
     U64 = 0x18
+
+    @property
+    def bytes(self) -> int:
+        return int(self.name[1:]) // 8
 
 
 class Helper(IntEnum):
@@ -32,6 +38,7 @@ class Helper(IntEnum):
     GET_CURRENT_CGROUP_ID = 80
     PROBE_READ_KERNEL = 113
     GET_CURRENT_ANCESTOR_CGROUP_ID = 123
+    SEQ_WRITE = 127
 
 
 # An opcode is a class, ORed with an operation and a source, or with a mode and a size.
@@ -39,7 +46,7 @@ _LD, _LDX, _ST, _STX, _JMP, _ALU64 = 0x00, 0x01, 0x02, 0x03, 0x05, 0x07
 _FROM_REGISTER = 0x08
 _MEMORY, _ATOMIC = 0x60, 0xC0
 _CALL, _EXIT = 0x80, 0x90
-_ARITHMETIC = {"=": 0xB0, "+=": 0x00, "&=": 0x50, "<<=": 0x60, ">>=": 0x70}
+_ARITHMETIC = {"=": 0xB0, "+=": 0x00, "*=": 0x20, "&=": 0x50, "<<=": 0x60, ">>=": 0x70}
 _COMPARISONS = {"==": 0x10, "!=": 0x50, ">": 0x20, "<": 0xA0, "<=": 0xB0}  # unsigned
 _SOURCE_IS_MAP_FD = 1
 _ENCODING = struct.Struct("<BBhi")
@@ -122,6 +129,10 @@ def atomic_add(size: Size, base: Register, offset: int, src: Register) -> Instru
 def load_map(dst: Register, name: str) -> Instruction:
     text = f"{dst} = map[{name}]"
     return Instruction(text, _LD | Size.U64, dst.value, _SOURCE_IS_MAP_FD, map=name)
+
+
+def stack_address(register: Register, offset: int) -> list[Instruction]:
+    return [move(register, Register.FP), compute(register, "+=", offset)]
 
 
 def jump(target: str) -> Instruction:

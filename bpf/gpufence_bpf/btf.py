@@ -12,8 +12,9 @@ KERNEL_BTF = Path("/sys/kernel/btf/vmlinux")
 _MAGIC = 0xEB9F
 _HEADER = struct.Struct("=HBBIIIII")
 _TYPE_WORDS = 3  # name, kind and member count, size or referenced type
+_WORDS_AT_ONCE = 256
 _MEMBER = struct.Struct("=III")  # name, type, offset in bits
-_STRUCT, _UNION = 4, 5
+_STRUCT, _UNION, _FUNCTION = 4, 5, 12
 # What follows a type's record, by kind: (bytes, bytes per member).
 _TRAILERS = {
     1: (4, 0),  # int
@@ -27,7 +28,7 @@ _TRAILERS = {
     9: (0, 0),  # volatile
     10: (0, 0),  # const
     11: (0, 0),  # restrict
-    12: (0, 0),  # function
+    _FUNCTION: (0, 0),
     13: (0, 8),  # function prototype
     14: (4, 0),  # variable
     15: (0, 12),  # data section
@@ -58,7 +59,7 @@ class Btf:
         self._names = data[header + names :][:names_size]
         self._words = memoryview(self._records[: types_size // 4 * 4]).cast("I")
         self._starts = [0]  # in words: type id n is at n - 1, and the first unread one is last
-        self._structs: dict[bytes, int] = {}  # their type ids
+        self._ids: dict[int, dict[bytes, int]] = {_STRUCT: {}, _FUNCTION: {}}  # by kind and name
 
     @classmethod
     def of_kernel(cls) -> "Btf":
@@ -69,10 +70,33 @@ class Btf:
 
     def offsets(self, struct_name: str) -> dict[str, int]:
         """Each member's offset in bytes, with those of anonymous structs and unions."""
-        name = struct_name.encode()
-        if name not in self._structs:
-            self._read_on(f"struct {struct_name}", name=name)
-        return dict(self._members(self._structs[name]))
+        return dict(self._members(self._id(_STRUCT, struct_name, f"struct {struct_name}")))
+
+    def offset(self, struct_name: str, member: str) -> int:
+        offsets = self.offsets(struct_name)
+        if member not in offsets:
+            raise BpfError(f"the kernel's struct {struct_name} has no member {member}")
+        return offsets[member]
+
+    def has(self, struct_name: str, member: str | None = None) -> bool:
+        try:
+            offsets = self.offsets(struct_name)
+        except BpfError:
+            return False
+        return member is None or member in offsets
+
+    def size(self, struct_name: str) -> int:
+        type_id = self._id(_STRUCT, struct_name, f"struct {struct_name}")
+        return self._words[self._starts[type_id - 1] + 2]
+
+    def function_id(self, name: str) -> int:
+        return self._id(_FUNCTION, name, f"function {name}")
+
+    def _id(self, kind: int, name: str, wanted: str) -> int:
+        key = name.encode()
+        while key not in self._ids[kind]:
+            self._read_on(wanted)
+        return self._ids[kind][key]
 
     def _members(self, struct_id: int) -> Iterator[tuple[str, int]]:
         # Each type once: C allows no name twice in a struct, so only damage repeats one.
@@ -90,19 +114,20 @@ class Btf:
                         pending.append((inner, offset))
 
     def _type(self, type_id: int) -> _Type:
-        if type_id >= len(self._starts):
-            self._read_on(f"type {type_id}", type_id=type_id)
+        while type_id >= len(self._starts):
+            self._read_on(f"type {type_id}")
         start = self._starts[type_id - 1]
         info = self._words[start + 1]
         return _Type(info >> 24 & 0x1F, info & 0xFFFF, bool(info >> 31), 4 * (start + _TYPE_WORDS))
 
-    def _read_on(self, wanted: str, name: bytes | None = None, type_id: int | None = None) -> None:
-        """Reads types until it has the wanted one. It is one plain loop, for speed."""
-        words, starts, end = self._words, self._starts, len(self._words)
+    def _read_on(self, wanted: str) -> None:
+        """Reads the next few types, and raises if there are none. It is a plain loop, for speed."""
+        words, starts, ids, end = self._words, self._starts, self._ids, len(self._words)
         at = starts[-1]
-        while name not in self._structs and len(starts) - 1 != type_id:
-            if at + _TYPE_WORDS > end:
-                raise BpfError(f"the kernel's BTF has no {wanted}")
+        if at + _TYPE_WORDS > end:
+            raise BpfError(f"the kernel's BTF has no {wanted}")
+        stop = min(at + _WORDS_AT_ONCE, end - _TYPE_WORDS)
+        while at <= stop:
             start, info = at, words[at + 1]
             if (kind := info >> 24 & 0x1F) not in _TRAILERS:
                 raise BpfError(f"the kernel's BTF has a type of unknown kind {kind}")
@@ -110,8 +135,8 @@ class Btf:
             at += _TYPE_WORDS + (fixed + each * (info & 0xFFFF)) // 4
             if at > end:
                 raise BpfError("the kernel's BTF is cut short")
-            if kind == _STRUCT and words[start]:
-                self._structs.setdefault(self._name(words[start]), len(starts))
+            if kind in ids and words[start]:
+                ids[kind].setdefault(self._name(words[start]), len(starts))
             starts.append(at)
 
     def _name(self, offset: int) -> bytes:

@@ -29,7 +29,7 @@ class CredentialOffsets:
 
     @classmethod
     def read(cls, btf: Btf) -> "CredentialOffsets":
-        return cls(_offset(btf, "task_struct", "cred"), _offset(btf, "cred", "fsuid"))
+        return cls(btf.offset("task_struct", "cred"), btf.offset("cred", "fsuid"))
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,11 @@ class CgroupOffsets:
         # Linux 6.1 replaced the array of ids with an array of pointers.
         holds_ids = "ancestor_ids" in btf.offsets("cgroup")
         return cls(
-            _offset(btf, "task_struct", "cgroups"),
-            _offset(btf, "css_set", "dfl_cgrp"),
-            _offset(btf, "cgroup", "level"),
-            _offset(btf, "cgroup", "ancestor_ids" if holds_ids else "ancestors"),
-            () if holds_ids else (_offset(btf, "cgroup", "kn"), _offset(btf, "kernfs_node", "id")),
+            btf.offset("task_struct", "cgroups"),
+            btf.offset("css_set", "dfl_cgrp"),
+            btf.offset("cgroup", "level"),
+            btf.offset("cgroup", "ancestor_ids" if holds_ids else "ancestors"),
+            () if holds_ids else (btf.offset("cgroup", "kn"), btf.offset("kernfs_node", "id")),
         )
 
 
@@ -90,10 +90,3 @@ def _loads(*body: Line) -> bool:
             raise
         return False
     return True
-
-
-def _offset(btf: Btf, struct_name: str, member: str) -> int:
-    offsets = btf.offsets(struct_name)
-    if member not in offsets:
-        raise BpfError(f"the kernel's struct {struct_name} has no member {member}")
-    return offsets[member]

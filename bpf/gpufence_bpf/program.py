@@ -20,6 +20,7 @@ from .asm import (
     load,
     load_map,
     move,
+    stack_address,
     store,
 )
 from .features import CgroupOffsets, Features
@@ -184,8 +185,8 @@ def _count_denial() -> Iterator[Line]:
     # Insert a zero and look again, so that two CPUs that both missed are both counted.
     yield store(Size.U64, FP, SCRATCH, 0)
     yield load_map(R1, DENIALS.name)
-    yield from _stack_address(R2, KEY_CGROUP)
-    yield from _stack_address(R3, SCRATCH)
+    yield from stack_address(R2, KEY_CGROUP)
+    yield from stack_address(R3, SCRATCH)
     yield move(R4, ONLY_IF_ABSENT)
     yield call(Helper.MAP_UPDATE_ELEM)
     yield from _look_up(DENIALS, KEY_CGROUP)
@@ -203,8 +204,8 @@ def _read_kernel(size: Size, offset: int) -> Iterator[Line]:
     """
     yield move(R3, R0)
     yield compute(R3, "+=", offset)
-    yield move(R2, 8 if size is Size.U64 else 4)
-    yield from _stack_address(R1, SCRATCH)
+    yield move(R2, size.bytes)
+    yield from stack_address(R1, SCRATCH)
     yield call(Helper.PROBE_READ_KERNEL)
     yield jump_if(R0, "!=", 0, "count")
     yield load(size, R0, FP, SCRATCH)
@@ -212,10 +213,5 @@ def _read_kernel(size: Size, offset: int) -> Iterator[Line]:
 
 def _look_up(spec: MapSpec, key: int) -> Iterator[Line]:
     yield load_map(R1, spec.name)
-    yield from _stack_address(R2, key)
+    yield from stack_address(R2, key)
     yield call(Helper.MAP_LOOKUP_ELEM)
-
-
-def _stack_address(register: Register, offset: int) -> Iterator[Line]:
-    yield move(register, FP)
-    yield compute(register, "+=", offset)

@@ -26,6 +26,19 @@ class MapShape(NamedTuple):
     value_size: int
 
 
+class ProgramType(NamedTuple):
+    """What a program is for, which decides what the verifier lets it do."""
+
+    type: int
+    attach_type: int = 0
+    target: int = 0  # for an iterator, the type id of its kernel function
+
+
+DEVICE = ProgramType(lib.BPF_PROG_TYPE_CGROUP_DEVICE, lib.BPF_CGROUP_DEVICE)
+ITERATOR = ProgramType(lib.BPF_PROG_TYPE_TRACING, lib.BPF_TRACE_ITER)
+ON_DEMAND = ProgramType(lib.BPF_PROG_TYPE_RAW_TRACEPOINT)  # the kind that program_run can run
+
+
 class ProgramInfo(NamedTuple):
     """What the kernel says of a loaded program."""
 
@@ -109,21 +122,34 @@ def map_next_key(fd: int, key: bytes | None, key_size: int) -> bytes | None:
     return bytes(ffi.buffer(following)) if _found(result, "list a map") else None
 
 
-def program_load(name: str, code: bytes) -> int:
-    arguments = (name.encode(), code, len(code) // INSTRUCTION_SIZE, _LICENSE)
-    fd: int = lib.device_program_load(*arguments, ffi.NULL, 0)
+def program_load(name: str, code: bytes, kind: ProgramType = DEVICE) -> int:
+    arguments = (name.encode(), *kind, code, len(code) // INSTRUCTION_SIZE, _LICENSE)
+    fd: int = lib.program_load(*arguments, ffi.NULL, 0)
     if fd >= 0:
         return fd
     # Logging slows the verifier and can itself fail a load, so ask only after a failure.
     cause = ffi.errno
     log = ffi.new("char[]", _VERIFIER_LOG_SIZE)
-    retried: int = lib.device_program_load(*arguments, log, len(log))
+    retried: int = lib.program_load(*arguments, log, len(log))
     if retried >= 0:
         return retried
     lines = ffi.string(log).decode(errors="replace").splitlines()
     complaints = [line for line in lines if line and not line.startswith("processed ")]
     detail = f" (verifier: {complaints[-1]})" if complaints else ""
     raise BpfError(f"bpf(2) cannot load the program {name}: {os.strerror(cause)}{detail}", cause)
+
+
+def program_run(fd: int, first: int, second: int) -> int:
+    result = ffi.new("uint32_t *")
+    _checked(lib.program_run(fd, first, second, result), "run a program")
+    return int(result[0])
+
+
+def iterator_open(program_fd: int, thread: int = 0) -> int:
+    """Returns a file that runs the program as it is read: for one thread, or with 0 for all."""
+    link = _checked(lib.iterator_link_create(program_fd, thread), "link an iterator")
+    with closing(link):
+        return _checked(lib.iterator_create(link), "open an iterator")
 
 
 def program_open(program_id: int) -> int | None:

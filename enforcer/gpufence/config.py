@@ -41,7 +41,7 @@ class Config:
     exempt_cgroups: tuple[str, ...] = ()
     visible_devices: str = "index"
     grace_seconds: float = 30
-    kill_seconds: float = 10
+    kill_seconds: float | None = None
     amd_gpus: tuple[str, ...] | str = "headless"
     log_megabytes: int = 128
 
@@ -130,12 +130,15 @@ def as_table(config: Config) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key in _KEYS:
         section, _, name = key.rpartition(".")
-        (table.setdefault(section, {}) if section else table)[name] = getattr(config, name)
+        if (value := getattr(config, name)) is not None:
+            (table.setdefault(section, {}) if section else table)[name] = value
     return table
 
 
 def as_line(key: str, value: object) -> str:
     """Returns one setting as a line of the file."""
+    if value is None:
+        return f"{key} is not set"
     return f"{key} = {json.dumps(value, ensure_ascii=False)}"
 
 

@@ -12,6 +12,7 @@ EXCLUDED = "the driver excludes it"
 _LOST = "it has left the node"
 
 Device = tuple[int, int]  # major and minor
+DMA_BUF: Device = (4096, 0)  # stands for any buffer that a driver exported; no major is as high
 
 
 @functools.lru_cache(maxsize=1024)

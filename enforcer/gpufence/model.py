@@ -1,6 +1,6 @@
 """The values that every layer speaks in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -108,6 +108,8 @@ class Holder:
     opaque: bool = False  # it may hold more: an exit drops its descriptors before it closes them
     user: str | None = None
     job: str | None = None  # the ended job that it was part of
+    # Those of its devices that only wait in a socket or an io_uring. The next scan finds it again.
+    parked: tuple[Device, ...] = field(default=(), metadata={"is_stored": False})
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Holder":
@@ -115,6 +117,7 @@ class Holder:
             "process": ProcessId(*record["process"]),
             "uids": tuple(record["uids"]),
             "devices": tuple(map(tuple, record["devices"])),
+            "parked": tuple(map(tuple, record.get("parked", ()))),
         }
         return cls(**(record | tuples))
 
@@ -125,7 +128,13 @@ class Holder:
         who = f"pid {self.process.pid} ({self.command}) of {self.job or self.user or self.uids[0]}"
         if self.job:
             return f"{who} {'will not die' if self.dying else 'outlives its lease'}"
-        return f"{who}, in cgroup {self.cgroup}, holds it without a lease"
+        return f"{who}, in cgroup {self.cgroup}, holds it without a lease{self.where}"
+
+    @property
+    def where(self) -> str:
+        """Explains a hold that fuser and lsof do not show."""
+        is_parked = self.parked and set(self.parked).issuperset(self.devices)
+        return " (the descriptor waits in a socket or an io_uring)" if is_parked else ""
 
 
 @dataclass(frozen=True)

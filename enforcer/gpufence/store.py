@@ -1,11 +1,12 @@
 """The files that carry state over a restart of the daemon, and over a reboot."""
 
 import errno
+import functools
 import hashlib
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -138,8 +139,13 @@ def _check_format(path: Path, found: int, known: int) -> None:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    """Returns a dataclass's fields. Unlike asdict, it copies nothing."""
-    return {name: getattr(value, name) for name in value.__dataclass_fields__}
+    """Returns a dataclass's stored fields. Unlike asdict, it copies nothing."""
+    return {name: getattr(value, name) for name in _stored_names(value.__class__)}
+
+
+@functools.cache
+def _stored_names(kind: Any) -> list[str]:
+    return [each.name for each in fields(kind) if each.metadata.get("is_stored", True)]
 
 
 _as_json = json.JSONEncoder(default=_fields).encode

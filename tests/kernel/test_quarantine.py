@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from gpufence.node.holders import Scanner
 from support.faults import Unkillable, hold_a_file_on_a_dead_mount
 from support.node import ALL, GPUFENCE, UUIDS, one_line, until
 
@@ -27,23 +26,6 @@ import os, socket
 link = socket.socket(socket.AF_UNIX); link.connect("\\0pass")
 socket.send_fds(link, [b"x"], [os.open("/dev/nvidia2", os.O_RDWR | os.O_NOCTTY)])
 """
-HIDE = """
-import ctypes, os, signal, threading, time
-libc = ctypes.CDLL(None)
-libc.mmap.argtypes = [ctypes.c_long] * 6
-def hold(path="/dev/nvidia2", flags=os.O_RDWR | os.O_NOCTTY):
-    return os.open(path, flags)
-def rest():
-    print("ready", flush=True); time.sleep(600)
-def in_thread(*steps):
-    threading.Thread(target=lambda: [step() for step in steps]).start()
-def map_zero():
-    fd = hold("/dev/zero"); libc.mmap(0, 4096, 1, 2, fd, 0); os.close(fd)
-def end_leader():
-    libc.pthread_exit(0)
-def await_leaders_end():
-    while ") Z " not in open("/proc/self/stat").read(): time.sleep(0.01)
-"""
 
 
 @pytest.fixture
@@ -63,10 +45,6 @@ def pass_a_descriptor_out(node, cgroup):
     assert python(node, SEND, cgroup=cgroup).wait().returncode == 0
     shell.await_output("received")
     return shell
-
-
-def scan(devices):
-    return {holder.process.pid: holder.devices for holder in Scanner().scan(devices)}
 
 
 def test_case_12_a_login_is_denied_before_during_and_after_a_lease(node):
@@ -104,7 +82,7 @@ def test_case_15_a_descriptor_passed_out_quarantines_its_gpu_until_it_is_gone(no
 def test_the_timer_finds_a_holder_on_a_leased_gpu_and_the_job_keeps_it(node):
     cgroup = node.grant("a", "0")
     pass_a_descriptor_out(node, cgroup)
-    until(lambda: node.states() == FIRST_QUARANTINED, "the next scan", 120)
+    until(lambda: node.states() == FIRST_QUARANTINED, "the next scan")
     assert node.opens(cgroup=cgroup) == {2}
 
 
@@ -159,54 +137,10 @@ def test_nothing_is_quarantined_in_audit_mode_and_what_began_there_is_found_late
     until(lambda: bare.states() == FREE, "the quarantines to go")
 
 
-@pytest.mark.parametrize(
-    ("program", "expected"),
-    [
-        ("hold('/dev/pts/2'); rest()", "gpu"),
-        ("in_thread(lambda: libc.unshare(0x400), hold, rest)", "gpu"),  # CLONE_FILES
-        ("in_thread(hold, await_leaders_end, rest); end_leader()", "gpu"),
-        ("map_zero(); rest()", "zero"),
-        ("in_thread(map_zero, await_leaders_end, rest); end_leader()", "zero"),
-        ("hold(flags=os.O_PATH); rest()", None),
-        ("hold('/dev/nvidiactl'); rest()", None),
-    ],
-    ids=["renamed", "thread", "no-leader", "mapping", "mapping-no-leader", "o-path", "shared-node"],
-)
-def test_what_the_scan_takes_for_a_holder(bare, program, expected):
-    # A pty cannot be mapped, so /dev/zero stands in for a GPU there.
-    devices = {"gpu": (int(bare.sh("stat -c %Hr /dev/nvidia2")), 2), "zero": (1, 5)}
-    process = python(bare, HIDE + program)
-    process.await_output("ready")
-    found = {pid: held for pid, held in bare.call(scan, set(devices.values())).items() if held}
-    assert found == ({process.pid: (devices[expected],)} if expected else {})
-
-
 def test_a_bystanders_dead_mount_hangs_no_scan(node):
     hold_a_file_on_a_dead_mount(node)
     node.output(GPUFENCE, "run", "--gpus", "0", "true")
     assert node.states() == FREE and node.status()["warnings"] == []
-
-
-def scan_with_one_stuck(pid, devices):
-    import threading
-
-    from gpufence.node import holders
-
-    real = holders._Look._read_mappings
-    holders._Look._read_mappings = lambda look, thread: (
-        threading.Event().wait() if thread == pid else real(look, thread)
-    )
-    scanner = Scanner()
-    scans = [scanner.scan(devices) for _ in range(3)]
-    return {h.process.pid: (h.opaque, h.devices) for h in scans[-1]}, threading.active_count()
-
-
-def test_a_process_that_stalls_the_scan_costs_one_thread_and_hides_no_other(bare):
-    stuck, later = bare.hold("/dev/nvidia2"), bare.hold("/dev/nvidia3")
-    major = int(bare.sh("stat -c %Hr /dev/nvidia2"))
-    found, threads = bare.call(scan_with_one_stuck, stuck.pid, {(major, 2), (major, 3)})
-    assert found == {stuck.pid: (True, ((major, 2),)), later.pid: (False, ((major, 3),))}
-    assert threads == 2
 
 
 def test_a_hung_scan_stops_no_grant_and_a_failed_one_frees_no_gpu(node):
@@ -217,7 +151,7 @@ def test_a_hung_scan_stops_no_grant_and_a_failed_one_frees_no_gpu(node):
     until(lambda: node.states()[0] == "clearing", "the teardown")
     assert node.opens(cgroup=node.grant("b", "1")) == {3}
     node.output("kill", "-KILL", scanner)
-    assert "could not be scanned" in one_line(release.wait())
+    assert f"for holders: the scanner, pid {scanner}, died of signal 9" in one_line(release.wait())
     until(lambda: node.states()[0] == "free", "a scan that works")
 
 

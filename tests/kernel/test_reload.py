@@ -29,7 +29,7 @@ def test_a_request_during_the_switch_waits_for_the_scan(bare):
     bare.hold("/dev/nvidia3")
     bare.reload("")
     bare.reload('mode = "audit"')
-    scanner = bare.output("pgrep", "-f", "gpufence.node.scanner").strip()
+    scanner = bare.output("pgrep", "-f", "gpufence.scan.worker").strip()
     bare.output("kill", "-STOP", scanner)
     bare.configure("")
     reload = bare.start(GPUFENCE, "reload")

@@ -16,7 +16,7 @@ _LASTING_FILES = {
     "htcondor-awaited.json",
     *("slurm", "slurm-drained", "slurm-setups.json"),
 }
-_WORKERS = Counter(nvml_worker=1, scanner=1, pauser=2)  # a pauser for each scheduler
+_WORKERS = Counter(nvml_worker=2, worker=1, pauser=2)  # a pauser for each scheduler
 
 
 def stock(status):
@@ -41,7 +41,7 @@ def _programs():
     names = Counter()
     for each in psutil.process_iter(["name", "cmdline"]):
         worker = re.search(
-            r"from gpufence\.node\.(\w+) import", " ".join(each.info["cmdline"] or ())
+            r"from gpufence\.\w+\.(\w+) import", " ".join(each.info["cmdline"] or ())
         )
         if each.info["cmdline"]:
             names[worker[1] if worker else each.info["name"]] += 1

@@ -15,7 +15,22 @@ from .node import until
 # bpf(2) refuses root once it has none of the capabilities that matter.
 WITHOUT_BPF = ("setpriv", "--bounding-set=-all,+dac_override,+dac_read_search")
 
-_LOOKUP, _FORGET, _GETATTR, _OPEN, _FLUSH, _INIT, _INTERRUPT = 1, 2, 3, 14, 25, 26, 36
+_LOOKUP, _FORGET, _GETATTR, _OPEN, _READ, _FLUSH, _INIT, _INTERRUPT = 1, 2, 3, 14, 15, 25, 26, 36
+
+# One thread waits for a page of a file. Mapping that file again then waits too, with the lock held.
+_LOCK_MAPPINGS = """
+import ctypes, os, sys, threading, time
+libc = ctypes.CDLL(None)
+libc.mmap.argtypes, libc.mmap.restype = [ctypes.c_long] * 6, ctypes.c_void_p
+file = os.open(sys.argv[1], 0)
+os.setuid(61002)
+page = ctypes.c_void_p(libc.mmap(0, 4096, 1, 2, file, 0))
+threading.Thread(target=libc.strlen, args=[page]).start()
+while not os.path.exists(sys.argv[2]): time.sleep(0.01)
+print("locking", flush=True)
+libc.mmap(0, 4096, 1, 2, file, 0)
+time.sleep(600)
+"""
 
 
 class DeadMount:
@@ -75,6 +90,18 @@ def hold_a_file_on_a_dead_mount(node):
     return process
 
 
+def lock_own_mappings(node):
+    """Returns bob's process, whose mappings nobody can read, and the mount that it waits for."""
+    mount = DeadMount(node, _READ)
+    go = f"{mount.directory}.go"
+    process = node.start(sys.executable, "-c", _LOCK_MAPPINGS, mount.file, go)
+    mount.await_victim()
+    node.write(go, "")
+    process.await_output("locking")
+    until(lambda: ") D " in node.read(f"/proc/{process.pid}/stat"), "the lock")
+    return process, mount
+
+
 def serve_until(directory, last_operation):
     device = f"{directory}.fuse"
     os.mknod(device, stat.S_IFCHR | 0o600, os.makedev(10, 229))
@@ -82,11 +109,11 @@ def serve_until(directory, last_operation):
     options = f"fd={fuse},rootmode=40755,user_id=0,group_id=0,allow_other"
     linux.mount("stuck", Path(directory), "fuse", options=options)
     # Nothing in these may be cached, so every stat(2) asks again.
-    attributes = struct.pack("=6Q3I2I", 2, *[0] * 8, stat.S_IFREG | 0o666, 1).ljust(88, b"\0")
+    attributes = struct.pack("=6Q3I2I", 2, 4096, *[0] * 7, stat.S_IFREG | 0o666, 1).ljust(88, b"\0")
     answers = {
         _INIT: struct.pack("=II", 7, 22).ljust(24, b"\0"),
         _LOOKUP: struct.pack("=4Q2I", 2, 0, 3600, 0, 0, 0) + attributes,
-        _OPEN: bytes(16),
+        _OPEN: struct.pack("=QII", 0, last_operation == _READ, 0),  # 1 is direct I/O
     }
     while True:
         operation, unique = struct.unpack_from("=IQ", os.read(fuse, 1 << 20), 4)

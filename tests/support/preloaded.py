@@ -16,7 +16,7 @@ for _name in """
     importlib.import_module(_name)
 
 _kernel_types = Btf.of_kernel()
-for _name in ("task_struct", "cred"):
+for _name in ("task_struct", "cred", "vm_area_struct"):
     _kernel_types.offsets(_name)
 Btf.of_kernel = lambda: _kernel_types
 

@@ -11,6 +11,7 @@ from gpufence import background, paths
 from gpufence.config import Config
 from gpufence.daemon.audit.log import AuditLog
 from gpufence.daemon.leases.adoption import Adoption
+from gpufence.daemon.leases.doubts import Doubts
 from gpufence.daemon.leases.holders import HolderScans
 from gpufence.daemon.leases.negotiation import Negotiator
 from gpufence.daemon.leases.preemption import Preemptions
@@ -22,10 +23,13 @@ from gpufence.errors import NodeError, SchedulerError
 from gpufence.fence.rules import Rules
 from gpufence.ledger import Ledger
 from gpufence.model import Cgroup, Holder, Lease, ProcessId
+from gpufence.node.gpu_memory import Usage
 from gpufence.schedulers.api import JobState
 from gpufence.timeouts import now
 
 from .gpus import GPUS
+
+CONTROL = (195, 255)
 
 
 class _Clock(selectors.DefaultSelector):
@@ -76,6 +80,9 @@ class FakeKernel:
         self.dies_after = {}  # seconds from a signal to a process's exit; by default, see below
         self.check_seconds = 0
         self.is_full = self.scan_fails = False
+        self.memory_at = lambda seconds: 0
+        self.usages = {}  # by GPU index
+        self.driver_questions = 0
         self._exits = {}
         self._pids = itertools.count(100)
 
@@ -84,6 +91,10 @@ class FakeKernel:
         devices = tuple(GPUS[index].numbers for index in indices)
         self.running[process] = Holder(process, "train", (uid, uid), cgroup, devices)
         self._exits[process] = asyncio.Event()
+        return process
+
+    def change(self, process, **fields):
+        self.running[process] = replace(self.running[process], **fields)
         return process
 
     def exit(self, process):
@@ -144,6 +155,9 @@ class FakeKernel:
     async def until_gone(self, lease, dying):
         await self.all_exits_of(dying)
 
+    async def memory_of(self, lease):
+        return {"cgroup": self.memory_at(now())}
+
     async def of_lease(self, lease):
         return [each for each, holder in self.running.items() if lease.covers(holder.cgroup)]
 
@@ -160,10 +174,19 @@ class FakeKernel:
 
     # ScannerChild
 
-    async def scan(self, gpus):
+    async def scan(self, gpus, also):
         if self.scan_fails:
             raise NodeError("the scanner died")
         return list(self.running.values())
+
+    # GpuMemory
+
+    async def keepers(self):
+        return {"nvidia": frozenset([CONTROL]), "amd": frozenset()}
+
+    async def usage(self, gpus):
+        self.driver_questions += 1
+        return {gpu: self.usages.get(gpu.index, Usage()) for gpu in gpus}
 
 
 class FakeScheduler:
@@ -199,7 +222,9 @@ class FakeNode:
         exempt_users = SimpleNamespace(may_be_exempt=lambda uid: uid in self.undecided_uids)
         audit_log = AuditLog(SimpleNamespace(add=self.records.append))
         self.state = state = LeaseState(config, Ledger(), kernel, None, gpus, kernel, audit_log)
-        self.scans = scans = HolderScans(state, kernel, gpus, kernel, users, exempt_users)
+        self.scans = scans = HolderScans(
+            state, kernel, Doubts(state, kernel), gpus, kernel, users, exempt_users
+        )
         self.queue = queue = LeaseQueue(state, kernel, kernel, scans, audit_log)
         self.teardowns = Teardowns(state, kernel, scans, audit_log)
         self.adoption = Adoption(self.scheduler, state, queue, kernel, gpus, users, audit_log)

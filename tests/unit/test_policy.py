@@ -7,6 +7,7 @@ import pytest
 
 from gpufence import store
 from gpufence.errors import JobEndedError, NodeError, RefusedError
+from gpufence.node.gpu_memory import Usage
 from gpufence.schedulers.api import Verdict
 from gpufence.timeouts import Backoff, now
 
@@ -71,16 +72,105 @@ def test_nobody_is_killed_for_a_preemptor_that_has_gone(on_a_node):
         assert node.opens(old) == {0} and node.kernel.is_alive(victim)
 
 
-@pytest.mark.parametrize(("seconds", "state"), [(9, "free"), (11, "quarantined")])
-def test_a_process_has_kill_seconds_to_die(on_a_node, seconds, state):
+GIB = 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("kill_seconds", "shrinks_until", "exits_at", "state", "decided_at"),
+    [
+        (None, 0, 30, "free", 30),
+        (None, 0, 119, "free", 119),
+        (None, 0, 121, "quarantined", 120),
+        (None, 600, 600, "free", 600),
+        (None, 300, 600, "quarantined", 330),
+        (10, 600, 9, "free", 9),
+        (10, 600, 11, "quarantined", 10),
+    ],
+)
+def test_case_53_an_exit_has_two_minutes_or_more_unless_the_site_says_otherwise(
+    on_a_node, kill_seconds, shrinks_until, exits_at, state, decided_at
+):
+    async def test(node):
+        lease = await node.ask("a", 0, 1)
+        node.kernel.dies_after["KILL", node.kernel.spawn("/a", 0)] = exits_at
+        node.kernel.memory_at = lambda seconds: round(1000 - min(seconds, shrinks_until)) * GIB
+        await node.teardowns.release(lease)
+        assert node.states()[:2] == [state, "free"] and round(now()) == decided_at
+        await asyncio.sleep(exits_at - decided_at + 2)
+        assert node.states()[0] == "free"
+
+    on_a_node(test, kill_seconds=kill_seconds)
+
+
+def test_case_53_a_schedulers_next_job_waits_for_as_long_as_the_exit_goes_on(on_a_node):
     @on_a_node
     async def _(node):
-        lease = await node.ask("a", 0, 1)
-        node.kernel.dies_after["KILL", node.kernel.spawn("/a", 0)] = seconds
-        await node.teardowns.release(lease)
-        assert node.states()[:2] == [state, "free"] and round(now()) == min(seconds, 10)
-        await asyncio.sleep(2)
-        assert node.states()[0] == "free"
+        await node.submit("a", Verdict.HAS_ENDED, 0)
+        node.kernel.dies_after["KILL", node.kernel.spawn("/a", 0)] = 900
+        node.kernel.memory_at = lambda seconds: round(1000 - seconds) * GIB
+        assert node.opens(await node.submit("b", Verdict.RUNS, 0)) == {0} and round(now()) == 900
+
+
+def test_memory_that_only_wavers_is_no_progress(on_a_node):
+    @on_a_node
+    async def _(node):
+        lease = await node.ask("a", 0)
+        node.kernel.dies_after["KILL", node.kernel.spawn("/a", 0)] = None
+        node.kernel.memory_at = lambda seconds: round(seconds) % 10 * GIB
+        assert await node.teardowns.release(lease) and round(now()) == 120
+
+
+def test_case_55_memory_that_is_being_freed_beside_a_monitor_is_waited_for(on_a_node):
+    @on_a_node
+    async def _(node):
+        lease = await node.ask("a", 0)
+        node.kernel.change(node.kernel.spawn("/login"), devices=(fake_node.CONTROL,))
+        await node.scans.tick()
+        assert node.kernel.driver_questions == 0
+        release = asyncio.ensure_future(node.teardowns.release(lease))
+        for left in range(200, -1, -1):
+            assert node.states()[0] in ("leased", "clearing")
+            node.kernel.usages[0] = Usage(unlisted_bytes=left * GIB)
+            await asyncio.sleep(1)
+        assert await release == []
+
+
+@pytest.mark.parametrize(("is_read_after", "state"), [(60, "leased"), (600, "quarantined")])
+def test_a_gpu_that_was_open_to_an_unreadable_process_is_not_taken_for_free(
+    on_a_node, is_read_after, state
+):
+    @on_a_node
+    async def _(node):
+        unread = node.kernel.change(node.kernel.spawn("/login"), opaque=True)
+        await node.scans.first_scan(node_was_open=True)
+        request = node.ask("a", 0)
+        while not request.done():
+            await asyncio.sleep(5)
+            node.kernel.change(unread, opaque=now() < is_read_after)
+            await node.scans.tick()
+        assert node.states()[0] == state and bool(request.exception()) == (state != "leased")
+        assert 0 <= now() - min(is_read_after, 120) <= 5
+
+
+def test_a_restart_beside_an_unreadable_process_leaves_free_gpus_free(on_a_node):
+    @on_a_node
+    async def _(node):
+        node.kernel.change(node.kernel.spawn("/login"), opaque=True)
+        await node.scans.first_scan(node_was_open=False)
+        assert node.opens(await node.ask("a", 0)) == {0} and now() == 0
+
+
+@pytest.mark.parametrize(("cpu_seconds", "named_at"), [(0.09, 5), (2, 100)])
+def test_at_rest_every_tick_scans_unless_that_is_costly(on_a_node, cpu_seconds, named_at):
+    @on_a_node
+    async def _(node):
+        node.kernel.cpu_seconds = cpu_seconds
+        await node.scans.tick()
+        node.kernel.spawn("/login", 0)
+        while node.states()[0] == "free":
+            await asyncio.sleep(5)
+            await node.scans.tick()
+        assert round(now()) == named_at
 
 
 def test_a_failed_scan_frees_no_gpu_until_one_succeeds(on_a_node):
@@ -136,7 +226,7 @@ def test_a_holder_who_may_be_exempt_is_waited_for_and_then_judged(on_a_node, is_
     async def _(node):
         node.undecided_uids = {7}
         node.kernel.spawn("/service", 0, uid=7)
-        await node.scans.first_scan()
+        await node.scans.first_scan(node_was_open=True)
         request = node.ask("a", 0)
         await asyncio.sleep(40)
         assert node.states()[0] == "free" and not request.done()

@@ -15,10 +15,15 @@ USUAL = """
     tests/kernel/test_guard.py::test_real_and_filesystem_uid_must_both_be_exempt[detected]
     tests/kernel/test_guard.py::test_denials_are_counted_per_cgroup_uid_and_device[detected]
     tests/kernel/test_leases.py::test_release_revokes_and_kills_the_job_and_nobody_else
+    tests/kernel/test_scan.py::test_both_scans_find_exactly_what_a_random_tree_holds[3-threads2]
+    tests/kernel/test_scan.py::test_a_descriptor_that_is_in_no_table_is_found
+    tests/kernel/test_scan.py::test_a_device_is_found_after_more_records_than_one_read_takes
     tests/kernel/test_verify.py::test_case_21_the_one_program_that_denies_is_named_with_its_cgroup
 """
 CHOSEN = shlex.split(os.environ.get("KERNEL_TESTS", USUAL))
 USES_THE_WALK = "from gpufence_bpf import features; print(features.detect().walk is not None)"
+SCAN = "from gpufence.scan import kernel; it, how = kernel.choose(); print(how, it.can_pick_thread)"
+SCANS = {"5.10": "a BPF iterator, and /proc for mappings False\n", "6.1": "BPF iterators True\n"}
 DAY = 86400
 
 
@@ -31,6 +36,7 @@ def test_on(release):
         assert guest.output("uname", "-r").startswith(f"{release}.")
         is_old = release == "5.10"
         assert guest.output(sys.executable, "-c", USES_THE_WALK) == f"{is_old}\n"
+        assert guest.output(sys.executable, "-c", SCAN) == SCANS[release]
         assert guest.exists(f"/sys/fs/cgroup{guest.cgroup('/x')}/cgroup.kill") != is_old
 
         command = ("env", "--chdir=/srv", sys.executable, "-m", "pytest", "--timeout=3000", *CHOSEN)

@@ -19,7 +19,8 @@ from ..ledger import Ledger
 from ..node.arrivals import Arrivals
 from ..node.cgroups import Hierarchy
 from ..node.freezer import thaw_after_crash
-from ..node.scans import ScannerChild
+from ..node.gpu_memory import GpuMemory
+from ..scan.child import ScannerChild
 from ..schedulers.api import Hooks
 from ..schedulers.services import Daemon
 from .audit.denials import DenialLog
@@ -29,6 +30,7 @@ from .audit.quarantines import QuarantineRecords
 from .audit.writer import TrailWriter
 from .leases.admission import Admission
 from .leases.adoption import Adoption
+from .leases.doubts import Doubts
 from .leases.for_schedulers import SchedulerLeases
 from .leases.holders import HolderScans
 from .leases.negotiation import Negotiator
@@ -126,8 +128,11 @@ class _Parts:
         audit_log.writer.leases, gpus.on_change = state.ledger, state.catch_up
 
         exempt_users = ExemptUsers(users, fence.rules().exemptions.uids)
-        self.scanner = ScannerChild()
-        self.scans = scans = HolderScans(state, self.scanner, gpus, processes, users, exempt_users)
+        self.scanner, self.gpu_memory = ScannerChild(), GpuMemory()
+        doubts = Doubts(state, self.gpu_memory)
+        self.scans = scans = HolderScans(
+            state, self.scanner, doubts, gpus, processes, users, exempt_users
+        )
         admission = Admission(hierarchy, all_jobs, processes)
         queue = LeaseQueue(state, admission, processes, scans, audit_log)
         self.teardowns = teardowns = Teardowns(state, processes, scans, audit_log)
@@ -157,7 +162,9 @@ class _Parts:
         )
         warnings = [each.warnings for each in self.hooks]
         warnings += (missed.warnings, scans.warnings, audit_log.writer.warnings)
-        self.status = status = StatusReport(fence, state, gpus, settings, audit_log, warnings)
+        self.status = status = StatusReport(
+            fence, state, gpus, self.scanner, settings, audit_log, warnings
+        )
         lease_commands = LeaseCommands(
             hierarchy, state, queue, teardowns, scans, own_cgroups, gpus, users, audit_log
         )
@@ -183,6 +190,7 @@ class _Parts:
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self.scanner.stop)
+            stack.push_async_callback(self.gpu_memory.stop)
             stack.push_async_callback(self.gpus.aclose)
             node_was_open = not self.fence.armed or paths.UNFENCED.exists()
             await self.settings.start(node_was_open, self.after_change)

@@ -16,7 +16,7 @@ from ..ledger import Ledger
 from ..model import Cgroup, ProcessId, is_within
 from ..node import exemptions, processes
 from ..node.cgroups import Hierarchy
-from ..node.scans import scan_once
+from ..scan.child import scan_once
 from ..site import Site
 from ..trail import reader
 from ..verify import files_of

@@ -9,6 +9,7 @@ from .. import paths
 from ..errors import NodeError
 from ..fence import has_bpffs, kernel
 from ..findings import Finding, note
+from ..scan import kernel as scan
 from ..site import UNIFIED, Site
 
 _OLDEST_KERNEL = (5, 10)
@@ -47,6 +48,8 @@ def _bpf(site: Site) -> Iterator[Finding]:
     site.can_use_bpf = True
     ancestors = "a BTF walk" if abilities.walks_ancestors else "the kernel's helper"
     site.seen["kernel"] += f", ancestors from {ancestors}"
+    # A daemon that has not scanned yet would choose as we do.
+    site.seen["scan"] = (site.status or {}).get("scan") or scan.choose()[1]
     if why_not := abilities.cannot_read_because:
         yield Finding(
             "real-uid-only",

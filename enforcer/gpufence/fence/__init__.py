@@ -1,4 +1,4 @@
-"""The guard in the kernel. This is the only package that talks to gpufence_bpf."""
+"""The guard in the kernel. No other package touches its program or its maps."""
 
 import contextlib
 from collections.abc import Iterable, Iterator

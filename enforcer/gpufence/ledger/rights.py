@@ -28,7 +28,7 @@ def trespassers(
             continue
         job = jobs.get(holder.process)
         # What an ended job left gains nothing from its uid, or from its cgroup's next lease.
-        if (job and holder.dying) or not _has_right(holder, gpu, leases, is_exempt):
+        if (job and holder.dying) or not has_right(holder, gpu, leases, is_exempt):
             found.append(replace(holder, job=job))
     return sorted(found, key=lambda each: (each.process not in jobs, each.process.started))
 
@@ -79,7 +79,7 @@ def on_displays(
         for holder in holders
         for file, gpu in cards.items()
         if file.device in holder.devices and not holder.holds(gpu)
-        if not _has_right(holder, gpu, leases, is_exempt)
+        if not has_right(holder, gpu, leases, is_exempt)
     ]
 
 
@@ -87,7 +87,7 @@ def _is_inside(holder: Holder, lease: Lease) -> bool:
     return lease.covers(holder.cgroup) and holder.process not in lease.leftovers
 
 
-def _has_right(holder: Holder, gpu: Gpu, leases: Sequence[Lease], is_exempt: IsExempt) -> bool:
+def has_right(holder: Holder, gpu: Gpu, leases: Sequence[Lease], is_exempt: IsExempt) -> bool:
     own = [lease for lease in leases if _is_inside(holder, lease)]
     # A clearing lease's own teardown answers for it. A watched job may open every GPU, and CUDA
     # does open those that it is told not to use.

@@ -14,7 +14,7 @@ class Waiter:
 
     lease: Lease
     deadline: float  # for live holders, quarantines and waiters ahead
-    overtime: float  # the longest that a teardown takes
+    overtime: float  # beyond that, for a teardown
     grace: float | None = None  # if set, it preempts: holders get this long
     alias: str | None = None  # a scheduler's job takes this name if its own is taken
     # When each victim's lease ends. Nobody is killed for a request that is gone.

@@ -97,6 +97,7 @@ class WritableLedger(Ledger):
         holders: Sequence[Holder],
         is_exempt: rights.IsExempt,
         present: Iterable[Gpu] = (),
+        doubts: Sequence[Quarantine] = (),
     ) -> None:
         """Ends a teardown with a scan from after the kill. What is still held is quarantined."""
         lease = self._leases[name]
@@ -104,7 +105,8 @@ class WritableLedger(Ledger):
         parents_and_instances = filter(lease.holds, present)
         for gpu in _each_once([*parents_and_instances, *lease.gpus]):
             known = (*self._trespassers(gpu), *rights.remaining(lease, gpu, holders))
-            self._name_holders(gpu, rights.trespassers(gpu, holders, known, list(self), is_exempt))
+            found = rights.trespassers(gpu, holders, known, list(self), is_exempt)
+            self._name_holders(gpu, found, doubts)
 
     def forget(self, name: str) -> None:
         del self._leases[name]
@@ -122,13 +124,20 @@ class WritableLedger(Ledger):
     # Quarantines
 
     def judge(
-        self, holders: Sequence[Holder], gpus: Iterable[Gpu], is_exempt: rights.IsExempt
+        self,
+        holders: Sequence[Holder],
+        gpus: Iterable[Gpu],
+        is_exempt: rights.IsExempt,
+        doubts: Sequence[Quarantine] = (),
     ) -> None:
-        """Takes a scan of the whole node, which replaces what earlier scans found."""
+        """Takes a scan of the whole node, which replaces what earlier scans found.
+
+        `doubts` are the quarantines for GPUs that turn out to have no holder.
+        """
         doubted = (each.gpu for each in self._automatic())
         for gpu in _each_once([*doubted, *gpus]):
-            known = self._trespassers(gpu)
-            self._name_holders(gpu, rights.trespassers(gpu, holders, known, list(self), is_exempt))
+            found = rights.trespassers(gpu, holders, self._trespassers(gpu), list(self), is_exempt)
+            self._name_holders(gpu, found, doubts)
 
     def quarantine(self, new: Quarantine) -> None:
         """Replaces the GPU's quarantine of the same kind, an admin's or an automatic one."""
@@ -157,9 +166,14 @@ class WritableLedger(Ledger):
     def _trespassers(self, gpu: Gpu) -> tuple[Holder, ...]:
         return next((each.holders for each in self._automatic() if each.gpu.is_same(gpu)), ())
 
-    def _name_holders(self, gpu: Gpu, holders: Sequence[Holder]) -> None:
+    def _name_holders(
+        self, gpu: Gpu, holders: Sequence[Holder], doubts: Sequence[Quarantine]
+    ) -> None:
         if not holders:
-            self.lift(gpu, by_admin=False)
+            if doubt := next((each for each in doubts if each.gpu.is_same(gpu)), None):
+                self.quarantine(replace(doubt, gpu=gpu))
+            else:
+                self.lift(gpu, by_admin=False)
             return
         at_least = "at least " * (len(holders) >= rights.MOST_ALIKE)
         more = f", and {at_least}{len(holders) - 1} more hold it" if len(holders) > 1 else ""

@@ -13,7 +13,7 @@ IN_CREATE, IN_DELETE, IN_IGNORED = 0x100, 0x200, 0x8000
 _MNT_DETACH = 2
 _ENTRY_BYTES = 1 << 16
 _NO_SUCH_USER = (0, errno.ENOENT, errno.ESRCH)
-_PAIRS, _COUNTS = f"int64_t[{2 * lib.BATCH}]", "int[2]"
+_PAIRS = f"int64_t[{2 * lib.BATCH}]"
 
 
 def _checked(result: int, subject: object) -> int:
@@ -66,19 +66,18 @@ def effective_access(path: str, mode: int) -> None:
 
 
 def character_device(directory: int, name: bytes) -> tuple[int, int] | None:
-    """Major and minor. Unlike stat(2), it does not wait for the server of a dead mount."""
+    """Major and minor, or gpu.DMA_BUF. Unlike stat(2), it does not wait for a dead mount."""
     number = _checked(lib.cached_character_device(directory, name), name)
     return divmod(number, 1 << 32) if number else None
 
 
-def open_devices(thread: int) -> Iterator[tuple[int, list[tuple[int, tuple[int, int]]]]]:
-    """Yields a thread's descriptors in batches: how many, and the character devices."""
+def open_devices(thread: int) -> Iterator[tuple[int, tuple[int, int]]]:
+    """Yields the descriptor and the device for each of a thread's devices and dma-bufs."""
     fd = os.open(path := f"/proc/{thread}/fd", os.O_DIRECTORY)
     try:
-        pairs, counts = ffi.new(_PAIRS), ffi.new(_COUNTS)
-        while _checked(lib.next_character_devices(fd, pairs, counts, counts + 1), path):
-            found = [(pairs[at], divmod(pairs[at + 1], 1 << 32)) for at in range(0, counts[0], 2)]
-            yield counts[1], found
+        pairs, count = ffi.new(_PAIRS), ffi.new("int *")
+        while _checked(lib.next_character_devices(fd, pairs, count), path):
+            yield from ((pairs[at], divmod(pairs[at + 1], 1 << 32)) for at in range(0, count[0], 2))
     finally:
         os.close(fd)
 

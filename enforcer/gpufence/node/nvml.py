@@ -33,6 +33,7 @@ class Process(NamedTuple):
     gi: int | None
     ci: int | None
     computes: bool  # or else it only draws
+    used_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,8 @@ def _is_sound(card: Card) -> bool:
     instances = card.instances or ()
     uuids = [card.uuid, *(each.uuid for each in instances)]
     numbers = [card.minor, card.used_bytes or 0, *(n for each in instances for n in each[:2])]
-    numbers += (n for each in card.processes for n in (each.pid, each.gi or 0, each.ci or 0))
+    for each in card.processes:
+        numbers += (each.pid, each.gi or 0, each.ci or 0, each.used_bytes or 0)
     return (
         isinstance(card.address, str)
         and all(map(_UUID.fullmatch, uuids))

@@ -96,7 +96,7 @@ def _processes(handle: Any) -> Iterator[tuple[int | None, ...]]:
                 for process in listing(handle):
                     ids = (process.gpuInstanceId, process.computeInstanceId)
                     instance = (None if each == _NO_INSTANCE else each for each in ids)
-                    yield process.pid, *instance, kind != "Graphics"
+                    yield process.pid, *instance, kind != "Graphics", process.usedGpuMemory
                 break
 
 

@@ -15,7 +15,8 @@ from ..errors import printable
 from ..model import ProcessId
 from . import linux
 
-_PARENT, _FLAGS, _THREADS, _STARTED = 1, 6, 17, 19  # in /proc/PID/stat, counted from the state
+# In /proc/PID/stat, counted from the state.
+_PARENT, _FLAGS, _THREADS, _STARTED, _VIRTUAL_BYTES = 1, 6, 17, 19, 20
 _PF_EXITING = 0x4
 _REAL_UID_0 = b"\nUid:\t0\t"  # the kernel escapes a newline in the name above it
 _LINKS_WITH_ONE_THREAD = 3
@@ -46,6 +47,23 @@ def is_exiting(thread: int) -> bool:
     """Whether a thread has begun to exit, and may not yet have closed its files."""
     fields = _stat(thread)
     return bool(fields) and fields[0] not in "ZX" and bool(int(fields[_FLAGS]) & _PF_EXITING)
+
+
+def has_memory(thread: int) -> bool:
+    """An exiting thread gives up its mappings first, and its descriptors next."""
+    return _stat(thread)[_VIRTUAL_BYTES : _VIRTUAL_BYTES + 1] not in ([], ["0"])
+
+
+def is_stopped(thread: int) -> bool:
+    return _stat(thread)[:1] in (["T"], ["t"])
+
+
+def activity(thread: int) -> tuple[bytes, ...] | None:
+    """Changes whenever a thread has run. None while it runs, waits for a core, or is gone."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        if b"\nState:\tR" not in (status := files.read(f"/proc/{thread}/status")):
+            return tuple(re.findall(rb"voluntary_ctxt_switches:\s*(\d+)", status))
+    return None
 
 
 def threads(pid: int) -> list[int]:
@@ -125,6 +143,13 @@ def children(process: ProcessId) -> list[ProcessId]:
     except psutil.Error:
         return []
     return [child for child in found if child]
+
+
+def node_memory_in_use() -> int:
+    import psutil
+
+    memory = psutil.virtual_memory()
+    return int(memory.total - memory.available)
 
 
 def command_line(process: ProcessId) -> list[str]:

@@ -5,6 +5,7 @@ device that can be opened and held. /proc/devices gives the ptys' major as the d
 256 are NVIDIA's minors; those for DRM nodes and MIG capabilities follow.
 """
 
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ LIBRARIES = Path("/dev/.sim")
 
 _SHARED_NODES = {"nvidia-modeset": 254, "nvidiactl": 255}
 _FIRST_DRM = 256
+_KFD = _FIRST_DRM + 1  # free, because the BMC has no render node
 _GIS, _CIS = 8, 2  # what each GPU has capabilities for
 _DRIVER = Path("/proc/driver")
 _CLASSES = Path("/sys/class")
@@ -108,6 +110,8 @@ def _procfs(machine: Machine, capabilities: dict[str, int]) -> Iterator[tuple[st
             "GPU Excluded:\t No\n"
         )
         yield f"nvidia/gpus/{gpu.address}/information", information
+        if gpu.is_numa:
+            yield f"nvidia/gpus/{gpu.address}/numa_status", "Node: 1\nStatus: online\n"
 
 
 def _nvml_state(machine: Machine, capabilities: dict[str, int]) -> Iterator[str]:
@@ -118,7 +122,7 @@ def _nvml_state(machine: Machine, capabilities: dict[str, int]) -> Iterator[str]
         minors = (capabilities[name] for name in _capability_names(gpu))
         for gi, ci, uuid in gpu.instances:
             yield f"mig {uuid} {gi} {ci} {next(minors)} {next(minors)}\n"
-        yield from (f"process {pid}\n" for pid in gpu.pids)
+        yield from (f"process {pid} {gpu.bytes_per_pid}\n" for pid in gpu.pids)
 
 
 def _describe_adapters(machine: Machine, major: int) -> None:
@@ -126,12 +130,21 @@ def _describe_adapters(machine: Machine, major: int) -> None:
     owners = ["0000:02:00.0", *(gpu.address for gpu in machine.nvidia if gpu.has_drm_nodes)]
     drm = {"card0-VGA-1/status": "connected\n"}
     kfd = {"kfd/topology/nodes/0/properties": "cpu_cores_count 8\n"} if machine.amd else {}
+    if machine.amd:
+        _stand_in("/dev/kfd", _KFD)
+        kfd["kfd/dev"] = f"{major}:{_KFD}\n"
+    kfd_nodes = itertools.count(1)
     for card in machine.amd:
+        drm[f".pci/{card.address}/mem_info_vram_used"] = f"{card.used_bytes}\n"
         for partition in range(card.partitions):
             number = len(owners)
             owners.append(f"amdgpu_xcp_{number}" if partition else card.address)
             drm |= {f"card{number}-DP-1/status": "connected\n"} if card.has_screen else {}
-            kfd[f"kfd/topology/nodes/{len(kfd)}/properties"] = (
+            node = f"kfd/topology/nodes/{next(kfd_nodes)}"
+            kfd[f"{node}/gpu_id"] = f"{number}\n"
+            for pid in () if partition else card.pids:
+                kfd[f"kfd/proc/{pid}/vram_{number}"] = f"{card.bytes_per_pid}\n"
+            kfd[f"{node}/properties"] = (
                 f"cpu_cores_count 0\nsimd_count 8\nvendor_id 4098\ndomain 0\n"
                 f"location_id {int(card.address[5:7], 16) << 8 | partition}\n"
                 f"drm_render_minor {127 + number}\nunique_id {card.unique_id}\n"

@@ -31,6 +31,8 @@ class Nvidia:
     nvml_error: int = 0
     used_bytes: int = 0
     pids: tuple[int, ...] = ()  # those that NVML lists
+    bytes_per_pid: int = 0
+    is_numa: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ class Amd:
     unique_id: int
     partitions: int = 1
     has_screen: bool = False
+    used_bytes: int = 0
+    pids: tuple[int, ...] = ()  # those that KFD lists, on the first partition
+    bytes_per_pid: int = 0
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ..model import Cgroup, Holder, ProcessId
 from ..node import exemptions, processes
 from ..node.cgroups import Hierarchy, lineage
 from ..node.nvml import NvmlWorker, Survey
-from ..node.scans import scan_once
+from ..scan.child import scan_once
 from ..schedulers.api import Admin, Bookings
 from . import files_of, jobs, read_gpus, settings
 from .jobs import Job

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from ..findings import Finding, note, some
 from ..gpu import EXCLUDED, DeviceFile, Gpu
+from ..node.gpu_memory import NVIDIA_IDLE_BYTES
 from ..node.nvml import Card, Survey
 from .jobs import Job
 
 _MIB = 1 << 20
-_IDLE_BYTES = 256 * _MIB  # page tables for MIG, and a console, use some
 
 
 def wrong_files(gpus: Sequence[Gpu]) -> Iterator[Finding]:
@@ -55,7 +55,7 @@ def notes(survey: Survey, gpus: Sequence[Gpu]) -> Iterator[Finding]:
 def memory_in_use(survey: Survey, gpus: Sequence[Gpu], jobs: Sequence[Job]) -> Iterator[Finding]:
     for gpu, card in cards(survey, gpus):
         is_free = not any(gpu.overlaps(own) for job in jobs for own in job.gpus)
-        if is_free and card.used_bytes and card.used_bytes > _IDLE_BYTES:
+        if is_free and card.used_bytes and card.used_bytes > NVIDIA_IDLE_BYTES:
             pids = ", ".join(str(each.pid) for each in card.processes)
             by = f"NVML lists pid {pids}" if pids else "NVML lists no process"
             message = f"{gpu} is free, and has {card.used_bytes // _MIB} MiB in use; {by}"

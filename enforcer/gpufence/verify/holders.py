@@ -96,7 +96,8 @@ def judge(facts: Facts, use: Use) -> tuple[Occupant, list[Finding]]:
         message += "; it does not work there" if facts.asked_nvml else "; --job asks NVML for more"
         return verdict("watched", note("open-not-used", message))
     message = (
-        f"{who} {where}, holds {gpus} without a lease{', and will not die' * holder.dying}"
+        f"{who} {where}, holds {gpus} without a lease{holder.where}"
+        f"{', and will not die' * holder.dying}"
         if opened and not listed
         else f"NVML lists {who} on {_with_lessees(facts, listed)}, without a lease; it is {where}"
     )

@@ -13,7 +13,7 @@ from .refusals import QueuedJob
 
 _PATIENCE_SECONDS = 30
 _RETRY_SECONDS = 2
-_REQUEUE_SECONDS = 1  # for the controller's order to reach slurmd before Prolog ends
+_ORDER_SECONDS = 1  # for the controller's order to reach slurmd before Prolog ends
 
 
 class JobHook:
@@ -24,7 +24,7 @@ class JobHook:
         self._job_id = os.environ["SLURM_JOB_ID"]
         self._sluid = os.environ.get("SLURM_JOB_SLUID", "")
         self._positions = os.environ.get("SLURM_JOB_GPUS", "")
-        self.is_requeued = False
+        self.is_called_off = False  # requeued or cancelled
 
     def begin(self) -> bool:
         """False if the job must not start."""
@@ -74,17 +74,20 @@ class JobHook:
         drains, refusals = self._hook.drains, self._hook.refusals
         if not is_slow:
             drains.drain_for_job(problem)
-        self.is_requeued = job is not None and refusals.requeue(job)
-        if is_slow and not self.is_requeued:
-            drains.drain_for_job(problem)
-        if not self.is_requeued:
-            refusals.note(self._job_id, has_drained=True)
+        self.is_called_off = job is not None and refusals.requeue(job)
         if job:
-            refusals.tell_owner(job, problem, self.is_requeued)
+            refusals.tell_owner(job, problem, self.is_called_off)
         # Nothing is wrong with a node that was only slow, and a failure would drain it.
-        if is_slow and self.is_requeued:
-            time.sleep(max(min(_REQUEUE_SECONDS, self._hook.slurm.deadline - time.monotonic()), 0))
-        return is_slow and self.is_requeued
+        if is_slow and job and not self.is_called_off:
+            self.is_called_off = refusals.cancel(job)
+        if is_slow and self.is_called_off:
+            time.sleep(max(min(_ORDER_SECONDS, self._hook.slurm.deadline - time.monotonic()), 0))
+            return True
+        if is_slow:
+            drains.drain_for_job(problem)
+        if not self.is_called_off:
+            refusals.note(self._job_id, has_drained=True)
+        return False
 
     def _has_other_gres(self) -> bool:
         """Whether the job may have a GPU under another GRES name, which sets no variable."""

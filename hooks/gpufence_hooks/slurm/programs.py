@@ -15,7 +15,7 @@ def prolog() -> int:
     job = JobHook(hook)
     if not job.begin():
         return 1
-    return 0 if job.is_requeued else _run_site_programs(hook)
+    return 0 if job.is_called_off else _run_site_programs(hook)
 
 
 def epilog() -> int:

@@ -64,6 +64,13 @@ class Refusals:
             return True
         return False
 
+    def cancel(self, job: QueuedJob) -> bool:
+        """Does to a job that cannot be requeued what a failed Prolog would, without the drain."""
+        with contextlib.suppress(SlurmError):
+            self._slurm.run("scancel", job.name)
+            return True
+        return False
+
     def tell_owner(self, job: QueuedJob, problem: str, is_requeued: bool) -> None:
         """Puts the cause into srun's terminal, and into AdminComment unless the site uses that."""
         text = _SIGNATURE + problem

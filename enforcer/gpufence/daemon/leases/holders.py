@@ -3,24 +3,35 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from ...background import in_background, in_thread, logging_errors
 from ...coalesce import SharedCall
 from ...errors import GpufenceError, describe
-from ...gpu import DeviceFile, Gpu
+from ...gpu import Device, DeviceFile, Gpu
 from ...ledger import rights
-from ...model import Holder, Lease, ProcessId
-from ...node.scans import ScannerChild
+from ...model import Holder, Lease, ProcessId, Quarantine, State
+from ...scan.child import ScannerChild
 from ...timeouts import now
 from ..watch.exempt_users import ExemptUsers
 from ..watch.gpus import GpuWatch
 from ..watch.users import Users
+from . import patience
+from .doubts import Doubt, Doubts
 from .processes import JobProcesses
 from .state import LeaseState
 
-# At rest, scans take about a thousandth of a core.
-_REST_FACTOR, _LEAST_REST_SECONDS, _MOST_REST_SECONDS = 1000, 30, 300
+# At rest there is a scan at each tick, unless that would take over a fiftieth of a core.
+_REST_FACTOR, _MOST_REST_SECONDS = 50, 300
+_REREAD_SECONDS = 30  # reading the driver's files can wake a GPU
 _SECONDS_BETWEEN_EXITS = 1
+
+
+class Scan(NamedTuple):
+    """What one scan found."""
+
+    holders: list[Holder]  # those that may matter
+    doubts: dict[Gpu, Doubt]  # about the GPUs that are about to change hands
 
 
 class HolderScans:
@@ -30,6 +41,7 @@ class HolderScans:
         self,
         state: LeaseState,
         scanner: ScannerChild,
+        doubts: Doubts,
         gpus: GpuWatch,
         processes: JobProcesses,
         users: Users,
@@ -38,49 +50,64 @@ class HolderScans:
         self._state = state
         self._ledger = state.ledger
         self._scanner = scanner
+        self._doubts = doubts
         self._gpus = gpus
         self._processes = processes
         self._users = users
         self._exempt_users = exempt_users
         self._scans = SharedCall(self._scan)
-        self._rests_until = self._follows_exits_at = 0.0
+        self._rests_until = self._rereads_at = self._follows_exits_at = 0.0
         self._basis: object = None  # of the last scan's verdict
         self._unreadable: list[Holder] = []  # the last scan could not see into them
         self._were_opaque: set[ProcessId] = set()
         self._displays: list[tuple[Holder, DeviceFile]] = []  # held without a right, but harmless
         self._undecided: list[Holder] = []  # the directory has yet to say whether they are exempt
+        # GPUs that were open to all, and since when no scan could show that they are free.
+        self._unproven: dict[Gpu, float] = {}
         self._has_scanned = asyncio.Event()
         self._watched: set[ProcessId] = set()
         self._holder_watch: asyncio.Task[None] | None = None
 
-    async def first_scan(self) -> None:
+    async def first_scan(self, node_was_open: bool) -> None:
         """Finds whoever opened a GPU while it was open to them. Grants must wait for this."""
         self._basis = None
         try:
-            await self._gpus.gpus()
-            basis = self._current_basis()
-            await self.scan()
+            gpus = await self._gpus.gpus()
+            basis, waiting = self._current_basis(), set(self._unproven)
+            self._unproven = dict.fromkeys(gpus, now()) | self._unproven
+            found = await self.scan()
+            # A GPU that was free behind the guard stays free, unless the driver says otherwise.
+            for gpu, doubt in found.doubts.items():
+                if not (node_was_open or doubt.kept_bytes or gpu in waiting):
+                    self._unproven.pop(gpu, None)
         except (GpufenceError, OSError) as error:
-            basis = self._current_basis()
+            basis, self._unproven = self._current_basis(), {}
             if self._state.enforcing:
                 self._state.doubt(self._gpus.last_seen, describe(error))
         self._basis = basis
+        self._has_scanned.set()
         self.follow()
 
     async def tick(self) -> None:
         # No event tells of a holder that closes its descriptor.
-        in_doubt = self._undecided or any(not each.by_admin for each in self._ledger.quarantines)
-        if in_doubt or now() >= self._rests_until:
-            await self._gpus.gpus()
+        is_quarantined = any(not each.by_admin for each in self._ledger.quarantines)
+        if self._undecided or self._unproven or is_quarantined or now() >= self._rests_until:
+            if is_quarantined or now() >= self._rereads_at:
+                self._rereads_at = now() + _REREAD_SECONDS
+                await self._gpus.gpus()
             await self.scan()
 
-    async def scan(self) -> list[Holder]:
-        """Returns the holders that may matter, from a scan that begins after this call."""
+    async def scan(self) -> Scan:
+        """Returns the result of a scan that begins after this call."""
         return await self._scans.result()
 
     async def until_decided(self, gpus: Sequence[Gpu]) -> None:
-        """Waits while one of these GPUs has a holder that may turn out to be exempt."""
-        while any(holder.holds(gpu) for holder in self._undecided for gpu in gpus):
+        """Waits while one of these GPUs is unproven, or has a holder that may be exempt."""
+        while any(
+            any(holder.holds(gpu) for holder in self._undecided)
+            or any(Quarantine(each, "").covers(gpu) for each in self._unproven)
+            for gpu in gpus
+        ):
             self._has_scanned.clear()
             await self._has_scanned.wait()
 
@@ -103,37 +130,76 @@ class HolderScans:
                 f"the GPUs of {_name_first(self._undecided)} go to no new job until the user "
                 f"directory says whether uid {self._undecided[0].uids[0]} is exempt"
             )
+        if self._unproven:
+            names = ", ".join(str(gpu) for gpu in self._unproven if not gpu.mig)
+            found.append(f"no new job gets {names or 'a GPU'} until a scan shows no holder there")
         if self._unreadable:
             names = _name_first(self._unreadable)
             found.append(f"the last scan for holders could not see all of {names}")
         return found
 
-    async def _scan(self) -> list[Holder]:
-        was_enforcing = self._state.enforcing
-        gpus, holders = await self._find_holders() if was_enforcing else ([], [])
-        holders = self._without_undecided(holders)
+    async def _scan(self) -> Scan:
+        gpus: list[Gpu] = []
+        found, changing = Scan([], {}), self._changing_hands()
+        if was_enforcing := self._state.enforcing:
+            gpus, found = await self._find_holders(changing)
+        holders = self._without_undecided(found.holders)
+        lasting = self._lasting(changing, found.doubts)
         if was_enforcing:
-            self._judge(holders, gpus)
+            self._judge(holders, gpus, lasting)
         if not self._state.enforcing:
             self._state.lift_automatic_quarantines()
-        return holders
+        return Scan(holders, found.doubts)
 
-    async def _find_holders(self) -> tuple[list[Gpu], list[Holder]]:
-        leased = (gpu for lease in self._ledger for gpu in lease.gpus)
+    def _changing_hands(self) -> list[Gpu]:
+        """The GPUs that this scan may set free, so that a doubt about them matters."""
+        clearing = (
+            gpu for each in self._ledger if each.state is State.CLEARING for gpu in each.gpus
+        )
         quarantined = (each.gpu for each in self._ledger.quarantines if not each.by_admin)
-        gpus = [*quarantined, *leased, *self._gpus.last_seen]
-        holders = await self._scanner.scan(gpus) if gpus else []
-        rest = max(_REST_FACTOR * self._scanner.cpu_seconds, _LEAST_REST_SECONDS)
-        self._rests_until = now() + min(rest, _MOST_REST_SECONDS)
-        if holders:
-            holders = await in_thread(self._that_count, holders, list(self._ledger))
-        return gpus, await self._with_user_names(holders)
+        return list(dict.fromkeys((*clearing, *quarantined, *self._unproven)))
 
-    def _that_count(self, holders: list[Holder], leases: list[Lease]) -> list[Holder]:
+    def _lasting(self, asked_about: list[Gpu], doubts: dict[Gpu, Doubt]) -> list[Quarantine]:
+        """Picks the doubts that quarantine now. A teardown decides for its own GPUs."""
+        quarantined = [each.gpu for each in self._ledger.quarantines if not each.by_admin]
+        found = []
+        for gpu in asked_about:
+            doubt, is_due = doubts.get(gpu), any(map(gpu.is_same, quarantined))
+            if (since := self._unproven.get(gpu)) is not None:
+                is_late = now() >= since + patience.least_seconds(self._state.config)
+                if self._ledger.state_of(gpu) is not State.FREE:
+                    del self._unproven[gpu]
+                elif is_late or not (doubt and doubt.may_pass):
+                    del self._unproven[gpu]
+                    is_due = True
+            if is_due and doubt and doubt.quarantine:
+                found.append(doubt.quarantine)
+        return found
+
+    async def _find_holders(self, changing: list[Gpu]) -> tuple[list[Gpu], Scan]:
+        leased = (gpu for lease in self._ledger for gpu in lease.gpus)
+        gpus = [*changing, *leased, *self._gpus.last_seen]
+        keepers = await self._doubts.keepers() if changing else {}
+        shared = frozenset[Device]().union(*keepers.values())
+        holders = await self._scanner.scan(gpus, shared) if gpus else []
+        self._rests_until = now() + min(
+            _REST_FACTOR * self._scanner.cpu_seconds, _MOST_REST_SECONDS
+        )
+        if holders:
+            holders = await in_thread(self._that_count, holders, list(self._ledger), shared)
+        holders = await self._with_user_names(holders)
+        decided = [each for each in holders if not self._exempt_users.may_be_exempt(each.uids[0])]
+        doubts = await self._doubts.about(changing, decided, keepers) if changing else {}
+        trimmed = (_without(shared, each) for each in holders)
+        return gpus, Scan([each for each in trimmed if each.devices or each.opaque], doubts)
+
+    def _that_count(
+        self, holders: list[Holder], leases: list[Lease], shared: frozenset[Device]
+    ) -> list[Holder]:
         """Runs in a thread, and leaves few holders for the event loop, even of thousands."""
 
         def counts(holder: Holder) -> bool:
-            if rights.is_routine(holder, leases):
+            if rights.is_routine(_without(shared, holder), leases):
                 return False
             is_exempt = self._state.is_exempt(holder)
             if self._processes.is_alive(holder.process):
@@ -171,8 +237,8 @@ class HolderScans:
         undecided = {holder.process for holder in self._undecided}
         return [holder for holder in holders if holder.process not in undecided]
 
-    def _judge(self, holders: list[Holder], gpus: list[Gpu]) -> None:
-        self._state.judge(holders, gpus)
+    def _judge(self, holders: list[Holder], gpus: list[Gpu], doubts: list[Quarantine]) -> None:
+        self._state.judge(holders, gpus, doubts)
         leases = list(self._ledger)
         self._displays = rights.on_displays(holders, gpus, leases, self._state.is_exempt)
         # An exit takes a moment. One that two scans have met is stuck.
@@ -192,6 +258,10 @@ class HolderScans:
             self._follows_exits_at = now() + _SECONDS_BETWEEN_EXITS
         with logging_errors():
             await self.scan()
+
+
+def _without(devices: frozenset[Device], holder: Holder) -> Holder:
+    return replace(holder, devices=tuple(each for each in holder.devices if each not in devices))
 
 
 def _name(holder: Holder) -> str:

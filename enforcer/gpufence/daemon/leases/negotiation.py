@@ -18,6 +18,7 @@ from .state import LeaseState
 _POLL_SECONDS = 1
 _LEAST_PATIENCE_SECONDS = 15  # a scheduler may notice a conflict only at its next poll
 _LONGEST_WAIT_SECONDS = 3600
+_KILL_SECONDS = 10
 _OWN_KILL_SECONDS = 1  # a scheduler that kills a job itself is sure to requeue it
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,11 @@ class Negotiator:
 
     @property
     def _patience(self) -> float:
-        return max(self._grace + self._state.config.kill_seconds, _LEAST_PATIENCE_SECONDS)
+        """For a holder that still has its lease. A teardown is waited for beyond this."""
+        chosen = self._state.config.kill_seconds
+        return max(
+            self._grace + (_KILL_SECONDS if chosen is None else chosen), _LEAST_PATIENCE_SECONDS
+        )
 
     async def acquire(
         self, wanted: Lease, callers: Sequence[ProcessId], has_begun: bool = False

@@ -92,6 +92,10 @@ class JobProcesses:
         while self.is_populated(lease) and await in_thread(self._has_unlisted_tasks, lease):
             await asyncio.sleep(pauses.next_seconds())
 
+    async def memory_of(self, lease: Lease) -> dict[str, int]:
+        """Gauges that fall as an exit frees memory. The exiting process itself shows none."""
+        return await in_thread(self._memory_of, lease)
+
     def find_daemon(self, candidates: Iterable[ProcessId]) -> str | None:
         """Names a process that the node cannot do without, if there is one. It can block."""
         return find_daemon(candidates, self._daemons)
@@ -141,3 +145,8 @@ class JobProcesses:
             return False  # they may be the ones, and were not waited for last time either
         populated = filter(self._hierarchy.is_populated, lease.cgroups)
         return any(not self._hierarchy.pids(cgroup) for cgroup in populated)
+
+    def _memory_of(self, lease: Lease) -> dict[str, int]:
+        texts = {each.path: self._hierarchy.read(each, "memory.current") for each in lease.cgroups}
+        found = {path: int(text) for path, text in texts.items() if text}
+        return found or {"the node": processes.node_memory_in_use()}

@@ -13,11 +13,13 @@ from ...ledger.waiters import Waiter
 from ...model import Cgroup, Gpu, Lease, ProcessId, State
 from ...timeouts import dismiss, now
 from ..audit.log import AuditLog
+from . import patience
 from .admission import Admission
 from .holders import HolderScans
 from .processes import JobProcesses
 from .state import LeaseState, Ticket
-from .teardown import longest_seconds
+
+_OVERTIME_SECONDS = 3600  # a teardown may go on for as long as it makes progress
 
 
 class LeaseQueue:
@@ -41,7 +43,8 @@ class LeaseQueue:
 
     def waiter(self, lease: Lease, wait: float) -> Waiter:
         """Makes a request that waits that long for live holders, and longer for a teardown."""
-        return Waiter(lease, now() + wait, longest_seconds(self._state.config))
+        overtime = patience.least_seconds(self._state.config) + _OVERTIME_SECONDS
+        return Waiter(lease, now() + wait, overtime)
 
     async def acquire(
         self,

@@ -206,17 +206,19 @@ class LeaseState:
             self._changed()
         return lease
 
-    def clear(self, lease: Lease, holders: Sequence[Holder]) -> None:
+    def clear(self, lease: Lease, holders: Sequence[Holder], doubts: Sequence[Quarantine]) -> None:
         """Ends a teardown. The GPUs that these holders keep are quarantined."""
-        self._ledger.clear(lease.name, holders, self.is_exempt, self._gpus.last_seen)
+        self._ledger.clear(lease.name, holders, self.is_exempt, self._gpus.last_seen, doubts)
         self._changed()
 
     # Quarantines
 
-    def judge(self, holders: Sequence[Holder], gpus: Iterable[Gpu]) -> None:
+    def judge(
+        self, holders: Sequence[Holder], gpus: Iterable[Gpu], doubts: Sequence[Quarantine]
+    ) -> None:
         """Makes the automatic quarantines agree with a scan of the whole node."""
         before = self._ledger.quarantines
-        self._ledger.judge(holders, gpus, self.is_exempt)
+        self._ledger.judge(holders, gpus, self.is_exempt, doubts)
         if self._ledger.quarantines != before:
             self._changed()
 

@@ -6,31 +6,21 @@ import functools
 import logging
 
 from ...background import in_background
-from ...config import Config
 from ...errors import GpufenceError, describe
 from ...ledger import rights
-from ...model import Holder, Lease, Quarantine, State
-from ...node.scans import SCAN_SECONDS
-from ...timeouts import now, wait_for
+from ...model import Holder, Lease, ProcessId, Quarantine, State
+from ...timeouts import Backoff, now, wait_for
 from ..audit.log import AuditLog
 from .holders import HolderScans
+from .patience import Patience
 from .processes import JobProcesses
 from .state import LeaseState
 
-# With kill_seconds = 0, a process that dies at once must not pass for unkillable.
-_LEAST_KILL_SECONDS = 0.2
 _RETRY_SECONDS = 5
+_GAUGE_SECONDS = 5
+_FIRST_RESCAN_SECONDS, _LONGEST_RESCAN_SECONDS = 0.1, 5
 
 log = logging.getLogger(__name__)
-
-
-def longest_seconds(config: Config) -> float:
-    """The longest that a teardown takes."""
-    return _kill_seconds(config) + 2 * SCAN_SECONDS  # it may queue behind a scan
-
-
-def _kill_seconds(config: Config) -> float:
-    return max(config.kill_seconds, _LEAST_KILL_SECONDS)
 
 
 class Teardowns:
@@ -62,7 +52,7 @@ class Teardowns:
     async def _tear_down(self, lease: Lease) -> None:
         self._began_at.setdefault(lease.name, now())
         try:
-            holders = await self._kill_and_scan(lease)
+            holders, doubts = await self._kill_and_scan(lease)
         except Exception as error:  # even after a bug, its GPUs must not hang unexplained
             reason = f"the teardown of {lease} failed: {describe(error)}"
             log.error("%s", reason, exc_info=not isinstance(error, GpufenceError | OSError))
@@ -71,7 +61,7 @@ class Teardowns:
             await asyncio.sleep(_RETRY_SECONDS)
         else:
             self._audit_log.handed_over(lease, now() - self._began_at.pop(lease.name))
-            self._state.clear(lease, holders)
+            self._state.clear(lease, holders, doubts)
             self._announce(lease)
         del self._outcomes[lease.name]
         self.follow()
@@ -80,22 +70,37 @@ class Teardowns:
         found = (each for gpu in lease.gpus for each in self._ledger.quarantines_of(gpu))
         self._outcomes[lease.name].set_result([each for each in found if not each.by_admin])
 
-    async def _kill_and_scan(self, lease: Lease) -> list[Holder]:
-        """Returns the holders at the end, the job's and everyone else's."""
+    async def _kill_and_scan(self, lease: Lease) -> tuple[list[Holder], list[Quarantine]]:
+        """Returns the holders at the end, the job's and everyone else's, and the doubts left."""
         if lease.killed is None:
             kill = await self._processes.kill(lease, functools.partial(self._state.kills, lease))
             lease = self._state.record_kill(lease, kill.dying)
             if kill.victims:
                 self._audit_log.killed(lease, kill.victims, kill.names, kill.is_real)
 
-        deadline = now() + _kill_seconds(self._state.config)
+        patience = Patience(self._state.config)
+        pauses = Backoff(_FIRST_RESCAN_SECONDS, _LONGEST_RESCAN_SECONDS)
         dying = set(lease.killed or ())
         while True:
-            with contextlib.suppress(asyncio.TimeoutError):
-                await wait_for(self._processes.until_gone(lease, dying), deadline - now())
-            holders = await self._scans.scan() if lease.gpus else []
+            await self._until_gone(lease, dying, patience)
+            if not lease.gpus:
+                return [], []
+            holders, all_doubts = await self._scans.scan()
             lease = self._ledger.get(lease.name) or lease  # its GPUs may have been renumbered
             own = (each for gpu in lease.gpus for each in rights.remaining(lease, gpu, holders))
             dying = {holder.process for holder in own if holder.dying}
-            if not dying or now() >= deadline:
-                return holders
+            doubts = {gpu: doubt for gpu, doubt in all_doubts.items() if lease.holds(gpu)}
+            patience.note({gpu.key: doubt.kept_bytes for gpu, doubt in doubts.items()})
+            is_unsettled = dying or any(doubt.may_pass for doubt in doubts.values())
+            if not (is_unsettled and patience.seconds_left):
+                return holders, [each.quarantine for each in doubts.values() if each.quarantine]
+            if not dying:
+                await asyncio.sleep(min(pauses.next_seconds(), patience.seconds_left))
+
+    async def _until_gone(self, lease: Lease, dying: set[ProcessId], patience: Patience) -> None:
+        while patience.seconds_left:
+            with contextlib.suppress(asyncio.TimeoutError):
+                seconds = min(patience.seconds_left, _GAUGE_SECONDS)
+                await wait_for(self._processes.until_gone(lease, dying), seconds)
+                return
+            patience.note(await self._processes.memory_of(lease))

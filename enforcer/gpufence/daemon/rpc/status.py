@@ -9,6 +9,7 @@ from ...fence import Fence
 from ...model import Gpu, Lease
 from ...node import processes
 from ...protocol import Reply
+from ...scan.child import ScannerChild
 from ...schedulers.api import Caller, Route
 from ...timeouts import wait_for
 from ..audit.log import AuditLog
@@ -27,6 +28,7 @@ class StatusReport:
         fence: Fence,
         state: LeaseState,
         gpus: GpuWatch,
+        scanner: ScannerChild,
         settings: Settings,
         audit_log: AuditLog,
         other_warnings: Sequence[Callable[[], list[str]]],
@@ -35,6 +37,7 @@ class StatusReport:
         self._state = state
         self._ledger = state.ledger
         self._gpus = gpus
+        self._scanner = scanner
         self._settings = settings
         self._audit_log = audit_log
         self._other_warnings = other_warnings
@@ -66,6 +69,7 @@ class StatusReport:
             "leases": [describe_lease(lease, evictors.get(lease.name)) for lease in leases],
             "waiting": [describe_lease(lease) | {"state": "waiting"} for lease in waiting],
             "totals": self._audit_log.totals,
+            "scan": self._scanner.method,
             "config_file": str(self._settings.file),
         }
 

@@ -10,10 +10,12 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from ...gpu import Amd, Gpu, pci_address
+from ...gpu import Amd, Device, Gpu, pci_address
 from .drm import Adapter
 
 _TOPOLOGY = "sys/class/kfd/kfd/topology"
+_PROCESSES = "sys/class/kfd/kfd/proc"
+_USED = "mem_info_vram_used"
 _VENDOR = 0x1002
 _MINOR = "drm_render_minor"
 _UNREADABLE = f"its node in /{_TOPOLOGY} cannot be read; is root in exempt_users?"
@@ -50,6 +52,34 @@ def read_gpus(root: Path, adapters: list[Adapter], choice: Collection[str] | str
     # The partitions of a card can all have its UUID.
     uuids = Counter(gpu.uuid for gpu in gpus)
     return [gpu if uuids[gpu.uuid] == 1 else replace(gpu, uuid=None) for gpu in gpus]
+
+
+def shared_devices(root: Path) -> set[Device]:
+    """/dev/kfd, which belongs to no one GPU."""
+    with contextlib.suppress(OSError, ValueError):
+        major, minor = map(int, (root / "sys/class/kfd/kfd/dev").read_bytes().split(b":"))
+        return {(major, minor)}
+    return set()
+
+
+def used_bytes(root: Path, gpu: Gpu) -> int | None:
+    """The video memory in use on a whole card."""
+    return _number(root / "sys/class/drm" / Path(gpu.device or "").name / "device" / _USED)
+
+
+def bytes_by_pid(root: Path, gpu: Gpu) -> dict[int, int]:
+    """The video memory of each process that the driver knows, which can include exited ones."""
+    for node in (root / _TOPOLOGY).glob("nodes/*"):
+        if gpu.device == f"/dev/dri/renderD{(_properties(node) or {}).get(_MINOR)}":
+            found = (root / _PROCESSES).glob(f"[0-9]*/vram_{_number(node / 'gpu_id')}")
+            return {int(each.parent.name): size for each in found if (size := _number(each))}
+    return {}
+
+
+def _number(path: Path) -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        return int(path.read_bytes())
+    return None
 
 
 def _gpu_nodes(root: Path, adapters: list[Adapter]) -> list[dict[str, int]]:

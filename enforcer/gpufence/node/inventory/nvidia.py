@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ... import files
-from ...gpu import EXCLUDED, Gpu, pci_address
+from ...gpu import EXCLUDED, Device, Gpu, pci_address
 from ..nvml import Survey, Tally
 from . import drm
 
@@ -18,6 +18,7 @@ DEFAULT_MAJOR = 195  # reserved for NVIDIA, so it can be fenced before the drive
 LAST_GPU_MINOR = 253  # 254 and 255 are nvidia-modeset and nvidiactl, which everyone shares
 
 _GPUS = "{}/proc/driver/nvidia/gpus"
+_SHARED_MINORS = (254, 255)
 _DRIVER_NAMES = ("nvidia", "nvidia-frontend")  # from driver 545 on, and before
 _MINOR = re.compile(r"[0-9]{1,7}")
 _UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
@@ -44,6 +45,19 @@ def character_majors(root: Path) -> dict[str, int]:
 def gpu_major(root: Path) -> int:
     majors = character_majors(root)
     return next((majors[name] for name in _DRIVER_NAMES if name in majors), DEFAULT_MAJOR)
+
+
+def shared_devices(root: Path) -> set[Device]:
+    """nvidiactl, nvidia-modeset and nvidia-uvm, which belong to no one GPU."""
+    found = {(gpu_major(root), minor) for minor in _SHARED_MINORS}
+    if (major := character_majors(root).get("nvidia-uvm")) is not None:
+        found.add((major, 0))
+    return found
+
+
+def is_numa(root: Path, address: str) -> bool:
+    """Whether a GPU's memory is a NUMA node of the machine, as on a GH200."""
+    return "numa_status" in files.names_in(f"{_GPUS.format(root)}/{address}")
 
 
 def addresses(root: Path) -> list[str]:

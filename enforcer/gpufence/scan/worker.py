@@ -5,22 +5,30 @@ import os
 import signal
 import sys
 import time
-from dataclasses import asdict
+
+from gpufence_bpf.errors import BpfError
 
 from ..errors import describe
-from .holders import Scanner
+from . import kernel
+from .scanner import Scanner
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the daemon, and we end with it
-    scanner = Scanner()
+    scanner, method = None, ""
     for line in sys.stdin:
-        began = time.process_time()
         answer: dict[str, object]
         try:
+            if scanner is None:
+                iterators, method = kernel.choose()
+                scanner = Scanner(iterators)
+            began = time.process_time()
             devices = {(major, minor) for major, minor in json.loads(line)}
-            holders = [asdict(holder) for holder in scanner.scan(devices)]
-            answer = {"holders": holders, "cpu_seconds": time.process_time() - began}
+            holders = [vars(holder) for holder in scanner.scan(devices)]
+            cpu_seconds = time.process_time() - began
+            answer = {"holders": holders, "cpu_seconds": cpu_seconds, "method": method}
+        except BpfError as error:
+            answer = {"error": str(error)}
         except OSError as error:
             answer = {"error": describe(error)}
         try:
