@@ -212,7 +212,11 @@ NVML_CARDS = st.builds(
     UUIDS,
     SMALL,
     st.none() | st.tuples(st.builds(nvml.Instance, SMALL, SMALL, st.uuids().map("MIG-{}".format))),
-    st.tuples(st.builds(nvml.Process, SMALL, st.none() | SMALL, st.none(), st.booleans())),
+    st.tuples(
+        st.builds(
+            nvml.Process, SMALL, st.none() | SMALL, st.none(), st.booleans(), st.none() | SMALL
+        )
+    ),
     st.none() | st.integers(0, 2**40),
 )
 NVML_LINES = NVML_CARDS.map(lambda card: {"card": asdict(card)}) | st.just({"failure": "lost"})

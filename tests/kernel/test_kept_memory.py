@@ -22,8 +22,8 @@ def first_gpu_has(node, **facts):
 
 
 def first_card_has(node, **facts):
-    first, *others = (machine := machines.amd()).amd
-    change(node, replace(machine, amd=(replace(first, **facts), *others)), uevent=None)
+    apu, first, *others = (machine := machines.amd()).amd
+    change(node, replace(machine, amd=(apu, replace(first, **facts), *others)), uevent=None)
 
 
 def test_case_53_a_slow_exit_is_waited_for_and_never_quarantined(node):

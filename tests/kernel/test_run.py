@@ -90,8 +90,9 @@ def test_signals_pass_through(node, name):
 
 def test_the_terminal_passes_through_and_ctrl_c_arrives_once(node):
     script = """
-        trap 'echo interrupted' INT
+        trap 'echo interrupted; seen=1' INT
         stty size; printf 'name? '; read -r name </dev/tty; echo "hello $name"
+        until [ "$seen" ]; do sleep 0.05; done  # dash can miss a signal just before a read
         while ! read -r line; do :; done; echo "then $line"
     """
     steps = [("name? ", "alice\n"), ("hello alice", "\x03"), ("interrupted", "bye\n")]

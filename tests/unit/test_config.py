@@ -27,7 +27,7 @@ def read(tmp_path):
 
 def test_the_defaults(tmp_path, read):
     users = ("root", "condor", "nvidia-persistenced", "nvidia-dcgm")
-    assert load(tmp_path / "absent") == read("") == Config("enforce", users, (), "index", 30, 10)
+    assert load(tmp_path / "absent") == read("") == Config("enforce", users, (), "index", 30, None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

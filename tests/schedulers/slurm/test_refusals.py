@@ -3,6 +3,7 @@
 import pytest
 
 from support.cluster import HEALTH_CHECK, PROLOG, REPORT, SHARED
+from support.faults import Unkillable
 from support.guest import eventually
 from support.node import GPUFENCE
 
@@ -67,6 +68,32 @@ def test_case_31_a_job_whose_wait_outlasts_the_limit_is_requeued_with_no_drain(c
         n1.output("kill", "-CONT", n1.daemon.pid)
     assert job.reports == [] and n1.drain_reason is None
     assert job.finished().reports == [({0}, "0")] and n1.drain_reason is None
+
+
+def test_case_53_a_slow_exit_drains_nothing(cluster, n1):
+    cluster.set_up().launch()
+    first = cluster.submit("pause 1", "--gres=gpu:4").paused()
+    [cgroup] = n1.leases()[first.id]["cgroups"]
+    exiting = Unkillable(n1, n1.cgroup(f"{cgroup}/slow"), "/dev/nvidia0", in_exit=True)
+    second = cluster.submit("$report", "--gres=gpu:1")
+    first.resume()
+    eventually(lambda: "clearing" in n1.states(), "the teardown")
+    n1.output("sleep", "12")  # longer than the first release's limit
+    assert n1.states() == ["clearing"] * 4 and n1.check_health() is None
+    exiting.let_go()
+    assert second.finished().reports == [({0}, "0")] and n1.drain_reason is None
+
+
+def test_case_53_an_srun_whose_wait_outlasts_the_limit_is_cancelled_with_no_drain(cluster, n1):
+    cluster.set_up("PrologEpilogTimeout=8").launch()
+    exiting = Unkillable(n1, n1.grant("admin", "nvidia0"), "/dev/nvidia0", in_exit=True)
+    n1.start(GPUFENCE, "release", "admin")
+    eventually(lambda: "clearing" in n1.states(), "the teardown")
+    step = cluster.run("srun", "--gres=gpu:4", REPORT, user="bob")
+    exiting.let_go()
+    assert step.returncode and not step.stdout and "time ran out" in step.stderr, step
+    cluster.await_idle()
+    assert n1.drain_reason is None
 
 
 def test_a_refused_job_is_requeued_alone_and_its_owner_told(cluster, n1):

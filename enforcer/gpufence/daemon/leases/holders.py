@@ -105,11 +105,16 @@ class HolderScans:
         """Waits while one of these GPUs is unproven, or has a holder that may be exempt."""
         while any(
             any(holder.holds(gpu) for holder in self._undecided)
-            or any(Quarantine(each, "").covers(gpu) for each in self._unproven)
+            or any(Quarantine(each, "").covers(gpu) for each in self._held_back)
             for gpu in gpus
         ):
             self._has_scanned.clear()
             await self._has_scanned.wait()
+
+    @property
+    def _held_back(self) -> list[Gpu]:
+        """The unproven GPUs. During the first scan the whole queue waits instead."""
+        return [] if self._basis is None else list(self._unproven)
 
     def follow(self) -> None:
         """Scans again when exemptions change, or when the holder behind a quarantine exits."""
@@ -130,8 +135,8 @@ class HolderScans:
                 f"the GPUs of {_name_first(self._undecided)} go to no new job until the user "
                 f"directory says whether uid {self._undecided[0].uids[0]} is exempt"
             )
-        if self._unproven:
-            names = ", ".join(str(gpu) for gpu in self._unproven if not gpu.mig)
+        if self._held_back:
+            names = ", ".join(str(gpu) for gpu in self._held_back if not gpu.mig)
             found.append(f"no new job gets {names or 'a GPU'} until a scan shows no holder there")
         if self._unreadable:
             names = _name_first(self._unreadable)
