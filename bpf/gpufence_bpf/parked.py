@@ -7,7 +7,6 @@ import os
 import socket
 import stat
 import threading
-from collections.abc import Iterator
 
 from .btf import Btf
 from .iterators import ANONYMOUS_MAGIC, DMA_BUF_MAGIC, LISTENING, RING_NAME, Kind
@@ -17,7 +16,6 @@ Item = tuple[int, int]  # a record's kind and value
 
 CONTAINERS = (Kind.SOCKET, Kind.RING)
 
-_TRIES = 8
 _MOST_IN_A_MESSAGE, _MOST_IN_A_RING = 253, 1 << 20  # the kernel's own limits
 _FLAG_BITS = 0b111  # io_uring keeps flags in a file pointer's lowest bits
 
@@ -39,7 +37,7 @@ class ParkedFiles:
 
         self._to_sock = (self._private, at("socket", "sk"))
         self._family, self._state = at("sock_common", "skc_family"), at("sock_common", "skc_state")
-        self._queue, self._next = at("sock", "sk_receive_queue"), at("sk_buff", "next")
+        self._queue, self._previous = at("sock", "sk_receive_queue"), at("sk_buff", "prev")
         self._connection = at("sk_buff", "sk")
         self._passed = at("sk_buff", "cb") + at("unix_skb_parms", "fp")
         self._count, self._files = at("scm_fp_list", "count"), at("scm_fp_list", "fp")
@@ -55,57 +53,62 @@ class ParkedFiles:
             self._ring = (at("io_ring_ctx", "nr_user_files"), slots, None)
         self.sees_rings = self._ring is not None or not btf.has("io_ring_ctx")
 
-    def inside(self, container: Item) -> set[Item] | None:
-        """The devices and dma-bufs in a socket or ring, at any depth. None if it keeps changing."""
-        last: set[Item] = set()
+    def inside(self, container: Item) -> set[Item]:
+        """The devices and dma-bufs that stay in a socket or ring, at any depth."""
         with self._one_at_a_time:
-            for _ in range(_TRIES):
-                with contextlib.suppress(UnreadableError):
-                    # A freed file's memory can pass to another's GPU, so a find must be repeated.
-                    if (found := self._walk(container)) <= last:
-                        return found
-                    last |= found
-        return None
+            # A freed file's memory can pass to another's GPU, so a find must be repeated.
+            found = self._walk(container)
+            return found and found & self._walk(container)
 
     def _walk(self, container: Item) -> set[Item]:
+        """Whatever cannot be read has just been taken out, and so is no longer parked here."""
         found, pending, files = {container}, [container], set[int]()
         while pending:
             kind, address = pending.pop()
-            is_socket = kind == Kind.SOCKET
-            new = set(self._in_socket(address) if is_socket else self._in_ring(address)) - files
-            files |= new
-            items = {item for file in new if (item := self._classify(file))} - found
-            found |= items
-            pending += (item for item in items if item[0] in CONTAINERS)
+            inside: set[int] = set()
+            with contextlib.suppress(UnreadableError):
+                inside = self._in_socket(address) if kind == Kind.SOCKET else self._in_ring(address)
+            for file in inside - files:
+                files.add(file)
+                with contextlib.suppress(UnreadableError):
+                    if (item := self._classify(file)) and item not in found:
+                        found.add(item)
+                        pending += [item] if item[0] in CONTAINERS else []
         return {item for item in found if item[0] not in CONTAINERS}
 
-    def _in_socket(self, sock: int) -> Iterator[int]:
+    def _in_socket(self, sock: int) -> set[int]:
         """A listener's queue holds the connections that it has not accepted, each with its own."""
-        number = self._memory.number
-        receivers = [sock]
+        number, messages, files = self._memory.number, self._messages(sock), set[int]()
         if number(sock + self._state, 1) == LISTENING:
-            receivers = [number(each + self._connection) for each in self._messages(sock)]
-        for message in (each for receiver in receivers for each in self._messages(receiver)):
-            if passed := number(message + self._passed):
-                count = min(number(passed + self._count, 2), _MOST_IN_A_MESSAGE)
-                yield from self._memory.pointers(passed + self._files, count)
+            requests, messages = messages, set()
+            for request in requests:
+                with contextlib.suppress(UnreadableError):
+                    messages |= self._messages(number(request + self._connection))
+        for message in messages:
+            with contextlib.suppress(UnreadableError):
+                if passed := number(message + self._passed):
+                    count = min(number(passed + self._count, 2), _MOST_IN_A_MESSAGE)
+                    files |= self._memory.pointers(passed + self._files, count)
+        return files
 
     def _messages(self, sock: int) -> set[int]:
-        found: set[int] = set()
+        """Goes from the newest to the oldest: if a link is broken, the reader has had the rest."""
         head = message = sock + self._queue
-        while (message := self._memory.number(message + self._next)) != head:
-            if message in found:
-                raise UnreadableError
-            found.add(message)
-        return found
+        found = {head}
+        with contextlib.suppress(UnreadableError):
+            while (message := self._memory.number(message + self._previous)) not in found:
+                found.add(message)
+        return found - {head}
 
-    def _in_ring(self, ring: int) -> Iterator[int]:
+    def _in_ring(self, ring: int) -> set[int]:
         if self._ring is None:
-            return
+            return set()
         number, (length, table, to_file) = self._memory.number, self._ring
-        count = min(number(ring + length, 4), _MOST_IN_A_RING)
+        count, files = min(number(ring + length, 4), _MOST_IN_A_RING), set()
         for slot in self._memory.pointers(number(ring + table), count):
-            yield (slot if to_file is None else number(slot + to_file)) & ~_FLAG_BITS
+            with contextlib.suppress(UnreadableError):
+                files.add((slot if to_file is None else number(slot + to_file)) & ~_FLAG_BITS)
+        return files
 
     def _classify(self, file: int) -> Item | None:
         """What the iterators do for a file in a descriptor table."""

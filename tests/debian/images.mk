@@ -39,9 +39,11 @@ build/slurm-%/.ready: $(UNPACK) $(MAKE_GUEST) tests/debian/unified.c | tools
 
 build/linux-5.10/.ready: SUITE := bullseye
 build/linux-6.1/.ready: SUITE := bookworm
+# The cloud kernels have nothing that makes a dma-buf.
+build/linux-6.1/.ready: KERNEL := generic
 build/linux-%/.ready: $(UNPACK) $(MAKE_GUEST) | tools
-	KERNEL_SUITE=$(SUITE) $(MAKE_GUEST) bookworm $(@D) python3-hypothesis python3-pytest \
-		python3-pytest-timeout
+	KERNEL_SUITE=$(SUITE) KERNEL=$(KERNEL) $(MAKE_GUEST) bookworm $(@D) python3-hypothesis \
+		python3-pytest python3-pytest-timeout
 	@touch $@
 
 build/systemd/.ready: $(UNPACK) $(MAKE_GUEST) | tools

@@ -69,7 +69,7 @@ def test_case_55_a_monitor_quarantines_nothing(node):
     for facts in (
         {"used_bytes": 4 << 20},
         {"used_bytes": 4 << 20, "pids": (EXITED,), "bytes_per_pid": GIB},
-        {"used_bytes": 30 * GIB, "pids": (xorg.pid,), "bytes_per_pid": 30 * GIB},
+        {"used_bytes": 30 * GIB + (300 << 20), "pids": (xorg.pid,), "bytes_per_pid": 30 * GIB},
         {"used_bytes": 30 * GIB, "is_numa": True},
     ):
         node.grant("a", "0")

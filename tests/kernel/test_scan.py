@@ -13,6 +13,7 @@ import pytest
 
 from gpufence.errors import NodeError
 from gpufence.scan import child, kernel, procfs
+from gpufence_bpf.parked import ParkedFiles
 from support import holders
 from support.faults import lock_own_mappings
 from support.holders import GPU, ZERO, device_of, scan, scanner_for, start, without_iterators
@@ -149,6 +150,53 @@ print("ready", flush=True); signal.sigwait([signal.SIGUSR1])
     login.signal(signal.SIGUSR1)
     assert "it still works" in login.wait().stdout
     until(lambda: node.states() == FREE, "the GPU to return")
+
+
+def scan_while_it_receives(pid, devices):
+    real = ParkedFiles.inside
+
+    def after_the_receiver(parked, container):
+        if not os.path.exists("/run/received"):
+            os.kill(pid, signal.SIGUSR1)
+            until(lambda: os.path.exists("/run/received"), "the receiver")
+        return real(parked, container)
+
+    scanner = scanner_for("iterators")
+    with mock.patch.object(ParkedFiles, "inside", after_the_receiver):
+        return [each.process.pid for each in scanner.scan(devices) if each.devices]
+
+
+@pytest.mark.parametrize("threads", [0, 30], ids=["swept", "read-alone"])
+def test_a_descriptor_that_is_received_during_the_scan_is_found(bare, threads):
+    program = f"""
+inbox = socket.socket(fileno=in_socket(hold()))
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+def receive():
+    print("ready", flush=True); signal.sigwait([signal.SIGUSR1])
+    socket.recv_fds(inbox, 1, 1); open("/run/received", "w"); time.sleep(600)
+lose_leader({threads}, receive) if {threads} else receive()
+"""
+    receiver = start(bare, program)
+    assert bare.call(scan_while_it_receives, receiver.pid, {device_of(bare)}) == [receiver.pid]
+
+
+def scan_often(devices):
+    scanner = scanner_for("iterators")
+    return [holder for _ in range(50) for holder in scanner.scan(devices)]
+
+
+def test_a_busy_socket_is_neither_a_holder_nor_unreadable(bare):
+    start(
+        bare,
+        """
+sender, receiver = socket.socketpair(); null = hold("/dev/null")
+if os.fork() == 0:
+    while True: os.close(*socket.recv_fds(receiver, 1, 1)[1])
+print("ready", flush=True)
+while True: socket.send_fds(sender, [b"x"], [null])
+""",
+    )
+    assert bare.call(scan_often, {device_of(bare)}) == []
 
 
 LARGE_JOB = """

@@ -126,9 +126,11 @@ def _qemu(image, payload, console):
         "-append": "root=/dev/nvme0n1 rootwait rw init=/init console=ttyS0 quiet mitigations=off "
         "systemd.getty_auto=no systemd.firstboot=no",
     }
+    if (image / "initrd").exists():
+        options["-initrd"] = image / "initrd"
     devices = [
         *("-drive", f"file={image / 'disk'},format=raw,if=none,id=root,snapshot=on"),
-        *("-device", "nvme,serial=root,drive=root"),  # its driver needs no initrd
+        *("-device", "nvme,serial=root,drive=root"),  # a cloud kernel has its driver built in
         *("-drive", f"file={payload},format=raw,if=virtio"),
         *("-serial", f"file:{console}"),
         *("-chardev", "stdio,id=agent,signal=off", "-serial", "chardev:agent"),

@@ -13,7 +13,7 @@ import ctypes, os, random, resource, signal, socket, threading, time
 libc = ctypes.CDLL(None)
 libc.mmap.argtypes = [ctypes.c_long] * 6
 libc.syscall.argtypes = [ctypes.c_long] * 2 + [ctypes.c_void_p] * 3
-resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+resource.setrlimit(resource.RLIMIT_NOFILE, (16000, 16000))
 kept = []
 def hold(path="/dev/nvidia2", flags=os.O_RDWR | os.O_NOCTTY):
     return os.open(path, flags)

@@ -82,7 +82,7 @@ class FakeKernel:
         self.is_full = self.scan_fails = False
         self.memory_at = lambda seconds: 0
         self.usages = {}  # by GPU index
-        self.driver_questions = 0
+        self.driver_questions = self.driver_seconds = 0
         self._exits = {}
         self._pids = itertools.count(100)
 
@@ -186,6 +186,7 @@ class FakeKernel:
 
     async def usage(self, gpus):
         self.driver_questions += 1
+        await asyncio.sleep(self.driver_seconds)
         return {gpu: self.usages.get(gpu.index, Usage()) for gpu in gpus}
 
 
@@ -222,11 +223,10 @@ class FakeNode:
         exempt_users = SimpleNamespace(may_be_exempt=lambda uid: uid in self.undecided_uids)
         audit_log = AuditLog(SimpleNamespace(add=self.records.append))
         self.state = state = LeaseState(config, Ledger(), kernel, None, gpus, kernel, audit_log)
-        self.scans = scans = HolderScans(
-            state, kernel, Doubts(state, kernel), gpus, kernel, users, exempt_users
-        )
+        doubts = Doubts(state, kernel)
+        self.scans = scans = HolderScans(state, kernel, doubts, gpus, kernel, users, exempt_users)
         self.queue = queue = LeaseQueue(state, kernel, kernel, scans, audit_log)
-        self.teardowns = Teardowns(state, kernel, scans, audit_log)
+        self.teardowns = Teardowns(state, kernel, scans, doubts, audit_log)
         self.adoption = Adoption(self.scheduler, state, queue, kernel, gpus, users, audit_log)
         self.negotiator = Negotiator(state, queue, kernel, self.adoption)
         parts = (self.teardowns, Preemptions(state, kernel), scans)

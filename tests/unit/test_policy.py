@@ -142,22 +142,78 @@ def test_a_gpu_that_was_open_to_an_unreadable_process_is_not_taken_for_free(
     @on_a_node
     async def _(node):
         unread = node.kernel.change(node.kernel.spawn("/login"), opaque=True)
-        await node.scans.first_scan(node_was_open=True)
+        await node.scans.first_scan(is_unproven=True)
         request = node.ask("a", 0)
-        while not request.done():
-            await asyncio.sleep(5)
+        while not (await asyncio.wait([request], timeout=5))[0]:
             node.kernel.change(unread, opaque=now() < is_read_after)
             await node.scans.tick()
         assert node.states()[0] == state and bool(request.exception()) == (state != "leased")
         assert 0 <= now() - min(is_read_after, 120) <= 5
 
 
-def test_a_restart_beside_an_unreadable_process_leaves_free_gpus_free(on_a_node):
+def test_a_restart_beside_an_unreadable_process_or_a_monitor_leaves_free_gpus_free(on_a_node):
+    async def test(node):
+        node.kernel.change(node.kernel.spawn("/login"), opaque=True, devices=(fake_node.CONTROL,))
+        await node.scans.first_scan(is_unproven=False)
+        assert node.opens(await node.ask("a", 0)) == {0} and now() == 0
+        assert node.kernel.driver_questions == 0
+
+    on_a_node(test, kill_seconds=0)
+
+
+def test_a_slow_driver_delays_only_the_gpu_that_it_is_asked_about(on_a_node):
     @on_a_node
     async def _(node):
-        node.kernel.change(node.kernel.spawn("/login"), opaque=True)
-        await node.scans.first_scan(node_was_open=False)
-        assert node.opens(await node.ask("a", 0)) == {0} and now() == 0
+        node.kernel.driver_seconds = 20
+        lease = await node.ask("a", 0)
+        node.kernel.change(node.kernel.spawn("/login"), devices=(fake_node.CONTROL,))
+        release = asyncio.ensure_future(node.teardowns.release(lease))
+        await asyncio.sleep(1)
+        with node.state.paused():
+            await node.scans.first_scan(is_unproven=False)
+        assert node.opens(await node.ask("b", 1)) == {1} and now() == 1
+        assert await release == [] and round(now()) == 20
+
+
+def test_case_55_the_keeper_is_found_in_a_crowd_and_its_gpu_stays_out_of_use(on_a_node):
+    @on_a_node
+    async def _(node):
+        lease, kernel = await node.ask("a", 0), node.kernel
+        *_, keeper = (
+            kernel.change(kernel.spawn("/login"), devices=(fake_node.CONTROL,)) for _ in range(40)
+        )
+        kernel.usages[0], kernel.driver_seconds = Usage(frozenset([keeper.pid])), 7
+        [quarantine] = await node.teardowns.release(lease)
+        assert quarantine.reason.startswith(f"pid {keeper.pid} ")
+        for state in ("quarantined", "free"):
+            for _ in range(4):
+                await node.scans.tick()
+                await asyncio.sleep(5)
+                assert state == "free" or node.states()[0] == state
+            assert node.states()[0] == state
+            kernel.usages.clear()
+
+
+def test_a_holder_that_closes_its_gpu_and_keeps_the_memory_frees_nothing(on_a_node):
+    @on_a_node
+    async def _(node):
+        holder = node.kernel.spawn("/login", 0)
+        node.kernel.usages[0], node.kernel.driver_seconds = Usage(frozenset([holder.pid])), 3
+        await node.scans.tick()
+        request = node.ask("a", 0, wait=4)
+        node.kernel.change(holder, devices=(fake_node.CONTROL,))
+        await node.scans.tick()
+        assert "keeps memory on it" in (await refusal_of(request))[0]
+
+
+def test_a_neighbour_that_is_exiting_is_no_suspect(on_a_node):
+    @on_a_node
+    async def _(node):
+        lease, neighbour = await node.ask("a", 0), await node.ask("b", 1)
+        slow = node.kernel.change(node.kernel.spawn("/b"), devices=(fake_node.CONTROL,))
+        node.kernel.dies_after["KILL", slow] = 60
+        node.state.end(neighbour, "released")
+        assert await node.teardowns.release(lease) == [] and node.kernel.driver_questions == 0
 
 
 @pytest.mark.parametrize(("cpu_seconds", "named_at"), [(0.09, 5), (2, 100)])
@@ -226,7 +282,7 @@ def test_a_holder_who_may_be_exempt_is_waited_for_and_then_judged(on_a_node, is_
     async def _(node):
         node.undecided_uids = {7}
         node.kernel.spawn("/service", 0, uid=7)
-        await node.scans.first_scan(node_was_open=True)
+        await node.scans.first_scan(is_unproven=True)
         request = node.ask("a", 0)
         await asyncio.sleep(40)
         assert node.states()[0] == "free" and not request.done()

@@ -40,6 +40,7 @@ def test_on(release):
         assert guest.exists(f"/sys/fs/cgroup{guest.cgroup('/x')}/cgroup.kill") != is_old
 
         command = ("env", "--chdir=/srv", sys.executable, "-m", "pytest", "--timeout=3000", *CHOSEN)
-        result = guest.start(*command, env={"SLOWNESS": "10"}).wait(DAY)
+        only_here = () if is_old else ("tests/vm/dma_buf.py",)
+        result = guest.start(*command, *only_here, env={"SLOWNESS": "10"}).wait(DAY)
         print(result.stdout, result.stderr)
         assert result.returncode == 0

@@ -135,7 +135,7 @@ class _Parts:
         )
         admission = Admission(hierarchy, all_jobs, processes)
         queue = LeaseQueue(state, admission, processes, scans, audit_log)
-        self.teardowns = teardowns = Teardowns(state, processes, scans, audit_log)
+        self.teardowns = teardowns = Teardowns(state, processes, scans, doubts, audit_log)
         self.preemptions = Preemptions(state, processes)
         self.own_cgroups = own_cgroups = OwnCgroups(hierarchy, state.ledger, all_jobs.values())
         self.lease_watch = LeaseWatch(hierarchy, state.catch_up)

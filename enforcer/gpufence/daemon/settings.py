@@ -57,9 +57,10 @@ class Settings:
         """Arms the guard, or raises."""
         await self.follow_users(_FIRST_LOOKUP_SECONDS)
         await self._adopt(node_was_open)
+        is_unproven = node_was_open or not paths.LEDGER.exists()  # it had the quarantines
         with self._state.paused():
             self._state.start(after_change)
-            await self._close_node(node_was_open)
+            await self._close_node(is_unproven)
 
     async def follow_users(self, seconds: float = _LOOKUP_SECONDS) -> None:
         """Asks the directory about the exempt users, and puts its answers so far into force."""
@@ -79,7 +80,7 @@ class Settings:
                     try:
                         await self._switch(old, new)
                     finally:
-                        await self._close_node(node_was_open=old.mode != "enforce")
+                        await self._close_node(is_unproven=old.mode != "enforce")
             except ConfigError as error:
                 log.error("not reloaded: %s", error)
                 raise ConfigError(f"{error}; nothing has changed") from error
@@ -175,7 +176,7 @@ class Settings:
         for adopt in self._adopters:
             await adopt(node_was_open)
 
-    async def _close_node(self, node_was_open: bool) -> None:
+    async def _close_node(self, is_unproven: bool) -> None:
         if self._state.enforcing:
             paths.UNFENCED.unlink(missing_ok=True)
-        await self._scans.first_scan(node_was_open)
+        await self._scans.first_scan(is_unproven)

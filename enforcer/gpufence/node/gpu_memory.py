@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..background import in_thread
+from ..coalesce import SharedCall
 from ..errors import NodeError
 from ..gpu import DMA_BUF, Device, Gpu
 from . import processes
@@ -29,6 +30,7 @@ class GpuMemory:
 
     def __init__(self) -> None:
         self._nvml = NvmlWorker()
+        self._surveys = SharedCall(lambda: self._nvml.survey(with_use=True))
 
     async def keepers(self) -> dict[str, frozenset[Device]]:
         """By vendor, the files through which memory can be kept on any of its GPUs."""
@@ -36,7 +38,7 @@ class GpuMemory:
 
     async def usage(self, gpus: Sequence[Gpu]) -> dict[Gpu, Usage | NodeError]:
         has_nvidia = any(not gpu.amd for gpu in gpus)
-        survey = await self._nvml.survey(with_use=True) if has_nvidia else Survey()
+        survey = await self._surveys.result() if has_nvidia else Survey()
         return await in_thread(
             lambda: {gpu: _of_amd(gpu) if gpu.amd else _of_nvidia(gpu, survey) for gpu in gpus}
         )
@@ -75,4 +77,6 @@ def _usage(listed: Mapping[int, int | None], total: int | None, idle: int) -> Us
     exited = sum(size or 0 for pid, size in listed.items() if pid not in live)
     is_known = total is not None and all(listed[pid] is not None for pid in live)
     unlisted = (total or 0) - sum(filter(None, listed.values())) if is_known else 0
-    return Usage(live, exited, unlisted if unlisted > idle else 0)
+    # Each live process also costs the driver some memory that it lists for nobody.
+    allowance = idle * (1 + len(live)) + sum(listed[pid] or 0 for pid in live) // 50
+    return Usage(live, exited, unlisted if unlisted > allowance else 0)

@@ -15,11 +15,13 @@ class Found:
     devices: set[Device] = field(default_factory=set)  # open or mapped
     parked: set[Device] = field(default_factory=set)  # in a socket's queue or an io_uring
     is_partial: bool = False  # some of the process could not be read
+    may_receive: bool = False  # a descriptor may have left a socket for its table meanwhile
 
     def add(self, other: "Found") -> None:
         # New sets, because another thread may be reading the old ones.
         self.devices, self.parked = self.devices | other.devices, self.parked | other.parked
         self.is_partial |= other.is_partial
+        self.may_receive |= other.may_receive
 
     def __bool__(self) -> bool:
         return bool(self.devices or self.parked or self.is_partial)

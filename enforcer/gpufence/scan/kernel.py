@@ -63,7 +63,7 @@ class KernelScan:
         self, records: Iterable[Record], wanted: Collection[Device]
     ) -> dict[int, Found]:
         devices = {_item(device): device for device in wanted}
-        contents: dict[Item, set[Item] | None] = {}  # once for each, however many processes have it
+        contents: dict[Item, set[Item]] = {}  # once for each, however many processes have it
         found: dict[int, Found] = {}
         for pid, kind, value in records:
             if (item := (kind, value)) in devices:
@@ -71,10 +71,9 @@ class KernelScan:
             elif kind in CONTAINERS:
                 if item not in contents:
                     contents[item] = self._parked.inside(item)
-                if (inside := contents[item]) is None:
-                    found.setdefault(pid, Found()).is_partial = True
-                elif parked := inside & devices.keys():
-                    found.setdefault(pid, Found()).parked.update(devices[each] for each in parked)
+                own = found.setdefault(pid, Found())
+                own.parked.update(devices[each] for each in contents[item] & devices.keys())
+                own.may_receive |= kind == Kind.SOCKET
         return found
 
     def _prove(self) -> None:
@@ -84,7 +83,7 @@ class KernelScan:
             number = os.fstat(file.fileno()).st_rdev
             wanted = {(os.major(number), os.minor(number))}
             socket.send_fds(sender, [b"x"], [file.fileno()])
-            if self.descriptors(wanted, own).get(own) != Found(wanted, wanted):
+            if self.descriptors(wanted, own).get(own) != Found(wanted, wanted, may_receive=True):
                 raise BpfError("the iterators do not find a descriptor that is there")
 
 

@@ -77,7 +77,7 @@ class Scanner:
         for pid, more in (mapped or {}).items():
             found[pid].add(more)
         after = kernel.census()
-        unusual = census.unusual | after.unusual
+        unusual = census.unusual | after.unusual | {pid for pid in found if found[pid].may_receive}
         for pid in found.keys() & self._stalled.keys():
             self._stalled[pid].found.add(found[pid])
         left = {*found, *unusual, *(census.pids if mapped is None else ())}
@@ -186,7 +186,9 @@ class _Look:
         read_already: deque[int] = deque(maxlen=_TABLES_REMEMBERED)
         for thread in threads:
             if not any(linux.share_descriptors(other, thread) for other in read_already):
-                self.found.add(read(thread))
+                self.found.add(first := read(thread))
+                if first.may_receive:
+                    self.found.add(read(thread))
                 self._has_exiting_thread |= bool(read_already) and processes.is_exiting(thread)
                 read_already.appendleft(thread)
 

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from ...background import in_background, in_thread, logging_errors
 from ...coalesce import SharedCall
@@ -16,22 +15,15 @@ from ...timeouts import now
 from ..watch.exempt_users import ExemptUsers
 from ..watch.gpus import GpuWatch
 from ..watch.users import Users
-from . import patience
-from .doubts import Doubt, Doubts
+from .doubts import Doubts, Evidence
 from .processes import JobProcesses
+from .reviews import Reviews
 from .state import LeaseState
 
 # At rest there is a scan at each tick, unless that would take over a fiftieth of a core.
 _REST_FACTOR, _MOST_REST_SECONDS = 50, 300
 _REREAD_SECONDS = 30  # reading the driver's files can wake a GPU
 _SECONDS_BETWEEN_EXITS = 1
-
-
-class Scan(NamedTuple):
-    """What one scan found."""
-
-    holders: list[Holder]  # those that may matter
-    doubts: dict[Gpu, Doubt]  # about the GPUs that are about to change hands
 
 
 class HolderScans:
@@ -62,43 +54,42 @@ class HolderScans:
         self._were_opaque: set[ProcessId] = set()
         self._displays: list[tuple[Holder, DeviceFile]] = []  # held without a right, but harmless
         self._undecided: list[Holder] = []  # the directory has yet to say whether they are exempt
-        # GPUs that were open to all, and since when no scan could show that they are free.
-        self._unproven: dict[Gpu, float] = {}
+        self._reviews = Reviews(state, doubts)
+        self._scanned: list[Gpu] = []
+        self.holders: list[Holder] = []  # those of the last scan that may matter
         self._has_scanned = asyncio.Event()
         self._watched: set[ProcessId] = set()
         self._holder_watch: asyncio.Task[None] | None = None
 
-    async def first_scan(self, node_was_open: bool) -> None:
-        """Finds whoever opened a GPU while it was open to them. Grants must wait for this."""
+    async def first_scan(self, is_unproven: bool) -> None:
+        """Finds whoever opened a GPU while it was open to them. Grants must wait for this.
+
+        Unless `is_unproven`, a GPU that was free behind the guard is not doubted.
+        """
         self._basis = None
         try:
             gpus = await self._gpus.gpus()
-            basis, waiting = self._current_basis(), set(self._unproven)
-            self._unproven = dict.fromkeys(gpus, now()) | self._unproven
-            found = await self.scan()
-            # A GPU that was free behind the guard stays free, unless the driver says otherwise.
-            for gpu, doubt in found.doubts.items():
-                if not (node_was_open or doubt.kept_bytes or gpu in waiting):
-                    self._unproven.pop(gpu, None)
+            basis = self._current_basis()
+            self._reviews.distrust(gpus if is_unproven else ())
+            await self.scan()
         except (GpufenceError, OSError) as error:
-            basis, self._unproven = self._current_basis(), {}
+            basis = self._current_basis()
             if self._state.enforcing:
                 self._state.doubt(self._gpus.last_seen, describe(error))
         self._basis = basis
-        self._has_scanned.set()
         self.follow()
 
     async def tick(self) -> None:
         # No event tells of a holder that closes its descriptor.
-        is_quarantined = any(not each.by_admin for each in self._ledger.quarantines)
-        if self._undecided or self._unproven or is_quarantined or now() >= self._rests_until:
-            if is_quarantined or now() >= self._rereads_at:
+        in_doubt = self._undecided or self._reviews.gpus()
+        if in_doubt or now() >= self._rests_until:
+            if in_doubt or now() >= self._rereads_at:
                 self._rereads_at = now() + _REREAD_SECONDS
                 await self._gpus.gpus()
             await self.scan()
 
-    async def scan(self) -> Scan:
-        """Returns the result of a scan that begins after this call."""
+    async def scan(self) -> Evidence:
+        """Returns after a scan that begins after this call."""
         return await self._scans.result()
 
     async def until_decided(self, gpus: Sequence[Gpu]) -> None:
@@ -114,7 +105,7 @@ class HolderScans:
     @property
     def _held_back(self) -> list[Gpu]:
         """The unproven GPUs. During the first scan the whole queue waits instead."""
-        return [] if self._basis is None else list(self._unproven)
+        return [] if self._basis is None else list(self._reviews.unproven)
 
     def follow(self) -> None:
         """Scans again when exemptions change, or when the holder behind a quarantine exits."""
@@ -143,65 +134,56 @@ class HolderScans:
             found.append(f"the last scan for holders could not see all of {names}")
         return found
 
-    async def _scan(self) -> Scan:
-        gpus: list[Gpu] = []
-        found, changing = Scan([], {}), self._changing_hands()
-        if was_enforcing := self._state.enforcing:
-            gpus, found = await self._find_holders(changing)
-        holders = self._without_undecided(found.holders)
-        lasting = self._lasting(changing, found.doubts)
-        if was_enforcing:
-            self._judge(holders, gpus, lasting)
-        if not self._state.enforcing:
-            self._state.lift_automatic_quarantines()
-        return Scan(holders, found.doubts)
-
-    def _changing_hands(self) -> list[Gpu]:
-        """The GPUs that this scan may set free, so that a doubt about them matters."""
-        clearing = (
-            gpu for each in self._ledger if each.state is State.CLEARING for gpu in each.gpus
+    async def _scan(self) -> Evidence:
+        evidence = Evidence({}, [], {})
+        try:
+            if was_enforcing := self._state.enforcing:
+                evidence = await self._find_holders()
+        except (GpufenceError, OSError) as error:
+            unproven, self._reviews.unproven = self._reviews.unproven, {}
+            self._state.doubt(unproven, describe(error))
+            self._has_scanned.set()
+            raise
+        shared = frozenset[Device]().union(*evidence.keepers.values())
+        trimmed = (_without(shared, each) for each in evidence.holders)
+        self.holders = self._without_undecided([h for h in trimmed if h.devices or h.opaque])
+        may_be_exempt = self._exempt_users.may_be_exempt
+        evidence = evidence._replace(
+            holders=[each for each in evidence.holders if not may_be_exempt(each.uids[0])]
         )
-        quarantined = (each.gpu for each in self._ledger.quarantines if not each.by_admin)
-        return list(dict.fromkeys((*clearing, *quarantined, *self._unproven)))
+        standing = self._reviews.note(evidence)
+        if was_enforcing:
+            self._note_warnings()
+        if was_enforcing or not self._state.enforcing:  # or else enforcement has just begun
+            self._judge(standing)
+            self._reviews.start(evidence, self._has_scanned.set)
+        return evidence
 
-    def _lasting(self, asked_about: list[Gpu], doubts: dict[Gpu, Doubt]) -> list[Quarantine]:
-        """Picks the doubts that quarantine now. A teardown decides for its own GPUs."""
-        quarantined = [each.gpu for each in self._ledger.quarantines if not each.by_admin]
-        found = []
-        for gpu in asked_about:
-            doubt, is_due = doubts.get(gpu), any(map(gpu.is_same, quarantined))
-            if (since := self._unproven.get(gpu)) is not None:
-                is_late = now() >= since + patience.least_seconds(self._state.config)
-                if self._ledger.state_of(gpu) is not State.FREE:
-                    del self._unproven[gpu]
-                elif is_late or not (doubt and doubt.may_pass):
-                    del self._unproven[gpu]
-                    is_due = True
-            if is_due and doubt and doubt.quarantine:
-                found.append(doubt.quarantine)
-        return found
-
-    async def _find_holders(self, changing: list[Gpu]) -> tuple[list[Gpu], Scan]:
-        leased = (gpu for lease in self._ledger for gpu in lease.gpus)
-        gpus = [*changing, *leased, *self._gpus.last_seen]
-        keepers = await self._doubts.keepers() if changing else {}
+    async def _find_holders(self) -> Evidence:
+        """Looks for the files that can keep memory only while a GPU may change hands."""
+        doubted = self._reviews.gpus()
+        gpus = [
+            *doubted,
+            *(gpu for each in self._ledger for gpu in each.gpus),
+            *self._gpus.last_seen,
+        ]
+        is_changing = doubted or any(each.state is State.CLEARING for each in self._ledger)
+        keepers = await self._doubts.keepers() if is_changing else {}
         shared = frozenset[Device]().union(*keepers.values())
         holders = await self._scanner.scan(gpus, shared) if gpus else []
-        self._rests_until = now() + min(
-            _REST_FACTOR * self._scanner.cpu_seconds, _MOST_REST_SECONDS
-        )
+        rest = _REST_FACTOR * self._scanner.cpu_seconds
+        self._rests_until = now() + min(rest, _MOST_REST_SECONDS)
+        by_pid: dict[int, Holder] = {}
         if holders:
-            holders = await in_thread(self._that_count, holders, list(self._ledger), shared)
+            holders, by_pid = await in_thread(self._that_count, holders, list(self._ledger), shared)
         holders = await self._with_user_names(holders)
-        decided = [each for each in holders if not self._exempt_users.may_be_exempt(each.uids[0])]
-        doubts = await self._doubts.about(changing, decided, keepers) if changing else {}
-        trimmed = (_without(shared, each) for each in holders)
-        return gpus, Scan([each for each in trimmed if each.devices or each.opaque], doubts)
+        self._scanned = gpus
+        return Evidence(keepers, holders, by_pid)
 
     def _that_count(
         self, holders: list[Holder], leases: list[Lease], shared: frozenset[Device]
-    ) -> list[Holder]:
-        """Runs in a thread, and leaves few holders for the event loop, even of thousands."""
+    ) -> tuple[list[Holder], dict[int, Holder]]:
+        """Runs in a thread. Returns few holders for the event loop, and all of them by pid."""
 
         def counts(holder: Holder) -> bool:
             if rights.is_routine(_without(shared, holder), leases):
@@ -215,7 +197,8 @@ class HolderScans:
             return not (holder.dying or holder.opaque or is_watched or is_exempt)
 
         named = {h.process for each in self._ledger.quarantines for h in each.holders}
-        return rights.thinned(filter(counts, holders), named)
+        by_pid = {holder.process.pid: holder for holder in holders if counts(holder)}
+        return rights.thinned(by_pid.values(), named), by_pid
 
     async def _with_user_names(self, holders: list[Holder]) -> list[Holder]:
         """Asks the directory only about those that a quarantine may have to name."""
@@ -242,10 +225,15 @@ class HolderScans:
         undecided = {holder.process for holder in self._undecided}
         return [holder for holder in holders if holder.process not in undecided]
 
-    def _judge(self, holders: list[Holder], gpus: list[Gpu], doubts: list[Quarantine]) -> None:
-        self._state.judge(holders, gpus, doubts)
-        leases = list(self._ledger)
-        self._displays = rights.on_displays(holders, gpus, leases, self._state.is_exempt)
+    def _judge(self, doubts: list[Quarantine]) -> None:
+        if self._state.enforcing:
+            self._state.judge(self.holders, self._scanned, doubts)
+        else:
+            self._state.lift_automatic_quarantines()
+
+    def _note_warnings(self) -> None:
+        holders, leases = self.holders, list(self._ledger)
+        self._displays = rights.on_displays(holders, self._scanned, leases, self._state.is_exempt)
         # An exit takes a moment. One that two scans have met is stuck.
         opaque = [holder for holder in holders if holder.opaque]
         self._unreadable = [h for h in opaque if not h.dying or h.process in self._were_opaque]

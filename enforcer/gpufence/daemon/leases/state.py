@@ -226,6 +226,16 @@ class LeaseState:
         self._ledger.doubt(gpus, reason)
         self._changed()
 
+    def settle(self, gpu: Gpu, quarantine: Quarantine | None) -> None:
+        """Replaces a GPU's automatic quarantine, or with None lifts it."""
+        before = self._ledger.quarantines
+        if quarantine:
+            self._ledger.quarantine(quarantine)
+        else:
+            self._ledger.lift(gpu, by_admin=False)
+        if self._ledger.quarantines != before:
+            self._changed()
+
     def lift_automatic_quarantines(self) -> None:
         self._ledger.lift_automatic()
         self._changed()

@@ -11,6 +11,7 @@ from ...ledger import rights
 from ...model import Holder, Lease, ProcessId, Quarantine, State
 from ...timeouts import Backoff, now, wait_for
 from ..audit.log import AuditLog
+from .doubts import Doubts
 from .holders import HolderScans
 from .patience import Patience
 from .processes import JobProcesses
@@ -27,12 +28,18 @@ class Teardowns:
     """Runs each teardown by itself, so that a slow one holds up no other."""
 
     def __init__(
-        self, state: LeaseState, processes: JobProcesses, scans: HolderScans, audit_log: AuditLog
+        self,
+        state: LeaseState,
+        processes: JobProcesses,
+        scans: HolderScans,
+        doubts: Doubts,
+        audit_log: AuditLog,
     ) -> None:
         self._state = state
         self._ledger = state.ledger
         self._processes = processes
         self._scans = scans
+        self._doubts = doubts
         self._audit_log = audit_log
         self._began_at: dict[str, float] = {}
         self._outcomes: dict[str, asyncio.Future[list[Quarantine]]] = {}
@@ -85,17 +92,19 @@ class Teardowns:
             await self._until_gone(lease, dying, patience)
             if not lease.gpus:
                 return [], []
-            holders, all_doubts = await self._scans.scan()
+            evidence = await self._scans.scan()
             lease = self._ledger.get(lease.name) or lease  # its GPUs may have been renumbered
+            holders = self._scans.holders
             own = (each for gpu in lease.gpus for each in rights.remaining(lease, gpu, holders))
             dying = {holder.process for holder in own if holder.dying}
-            doubts = {gpu: doubt for gpu, doubt in all_doubts.items() if lease.holds(gpu)}
+            if dying and patience.seconds_left:
+                continue
+            doubts = await self._doubts.about(lease.gpus, evidence)
             patience.note({gpu.key: doubt.kept_bytes for gpu, doubt in doubts.items()})
-            is_unsettled = dying or any(doubt.may_pass for doubt in doubts.values())
-            if not (is_unsettled and patience.seconds_left):
-                return holders, [each.quarantine for each in doubts.values() if each.quarantine]
-            if not dying:
-                await asyncio.sleep(min(pauses.next_seconds(), patience.seconds_left))
+            if not (any(doubt.may_pass for doubt in doubts.values()) and patience.seconds_left):
+                lasting = [each.quarantine for each in doubts.values() if each.quarantine]
+                return self._scans.holders, lasting if self._state.enforcing else []
+            await asyncio.sleep(min(pauses.next_seconds(), patience.seconds_left))
 
     async def _until_gone(self, lease: Lease, dying: set[ProcessId], patience: Patience) -> None:
         while patience.seconds_left:
