@@ -1,16 +1,17 @@
 """The daemon, with a planted bug or none. Each shows that one of the storm's checks can fail."""
 
+import asyncio
 import os
 import signal
 
 from gpufence.daemon.leases.admission import Admission
-from gpufence.daemon.leases.holders import HolderScans
 from gpufence.daemon.leases.own_cgroups import OwnCgroups
 from gpufence.daemon.leases.teardown import Teardowns
 from gpufence.errors import RefusedError
 from gpufence.ledger.writable import WritableLedger
 from gpufence.model import Lease
 from gpufence.node import processes
+from gpufence.scan.child import ScannerChild
 from support import crashing, event_loop
 
 
@@ -32,9 +33,10 @@ def _refuses_everyone():
 
 def _skips_teardown():
     async def nobody(*_):
-        return []
+        return [], []
 
-    Teardowns._kill_and_scan = HolderScans.scan = nobody
+    Teardowns._kill_and_scan = nobody
+    ScannerChild.scan = lambda *_: asyncio.sleep(0, [])
 
 
 def _kills_every_holder():

@@ -7,19 +7,18 @@ from kernel.test_kept_memory import FREE, GIB, first_gpu_has
 from support.holders import scan, start
 from support.node import one_line, until
 
+# vgem is a DRM driver with no hardware. The ioctls are MODE_CREATE_DUMB and PRIME_HANDLE_TO_FD.
 EXPORT = """
 import fcntl, struct
-numbers = open("/sys/class/misc/udmabuf/dev").read().split(":")
-os.mknod("/dev/udmabuf", 0o20600, os.makedev(*map(int, numbers)))
-memory = os.memfd_create("pages", os.MFD_ALLOW_SEALING); os.ftruncate(memory, 4096)
-fcntl.fcntl(memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-request = bytearray(struct.pack("=IIQQ", memory, 0, 0, 4096))
-buffer = fcntl.ioctl(hold("/dev/udmabuf"), 0x40187542, request)  # UDMABUF_CREATE
-os.unlink("/dev/udmabuf"); os.setuid(61002)
+os.mknod("/dev/vgem", 0o20600, os.makedev(226, 0)); card = hold("/dev/vgem"); os.unlink("/dev/vgem")
+made = fcntl.ioctl(card, 0xC02064B2, struct.pack("=6IQ", 32, 32, 32, 0, 0, 0, 0))
+exported = fcntl.ioctl(card, 0xC00C642D, made[16:20] + bytes(8))
+[buffer] = struct.unpack_from("=i", exported, 8); os.close(card); os.setuid(61002)
 """
 
 
 def test_case_55_a_dma_buf_that_keeps_memory_quarantines_its_gpu(node):
+    node.output("modprobe", "vgem")
     ways = ("pass", "only_mapped(buffer)", "in_socket(buffer)")
     opened, mapped, parked = keepers = [start(node, f"{EXPORT}{way}; rest()") for way in ways]
     assert node.call(scan, "proc", {DMA_BUF}).keys() == {opened.pid, mapped.pid}
