@@ -41,4 +41,5 @@ def _start_jobs(count):
 
 
 def _start_job():
-    assert subprocess.check_output(JOB_START, text=True) == "0\n"
+    output = subprocess.check_output(JOB_START, text=True)
+    assert output == "0\n", output

@@ -4,14 +4,13 @@ import json
 
 import pytest
 
-from support.node import PROBE, WRAPPER, opened, until
-from support.stand_in_startd import answer_as_startd, stand_in_startd
+from support.node import PROBE, opened, until
+from support.stand_in_startd import EXEC_WRAPPER, answer_as_startd, stand_in_startd
 
 STARTER = f"""
     until [ -e /run/go-$2 ]; do sleep 0.02; done
     (echo 0 >/sys/fs/cgroup/htcondor/condor_execute_$2@node/cgroup.procs
-     exec setpriv --reuid alice env _CONDOR_AssignedGPUs=CUDA0 {WRAPPER} \\
-        /bin/sh -c '{PROBE}; echo started $0 $$; exec sleep 600' $2) 2>&1
+     {EXEC_WRAPPER} /bin/sh -c '{PROBE}; echo started $0 $$; exec sleep 600' $2) 2>&1
     sleep 600
 """
 STARTD = "for n in 1 2; do /run/condor/sbin/condor_starter /run/starter.sh -a slot$n & done; wait"

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from storm.jobs import MINORS
-from support.node import GPUFENCE, WRAPPER, Node, until
-from support.stand_in_startd import SLOT, answer_as_startd, stand_in_startd
+from support.node import GPUFENCE, Node, until
+from support.stand_in_startd import EXEC_WRAPPER, SLOT, answer_as_startd, stand_in_startd
 
 GPU = f"/dev/nvidia{MINORS[0]}"
 CGROUP = "/htcondor/condor_execute_slot1_1@node"
@@ -20,7 +20,7 @@ STARTD = """
 STARTER = f"""
     until [ -e /run/$1 ]; do sleep 0.02; done
     (echo 0 >{FOLDER}/cgroup.procs
-     exec setpriv --reuid alice env _CONDOR_AssignedGPUs=CUDA0 {WRAPPER} /bin/sh /run/$1) 2>&1 &
+     {EXEC_WRAPPER} /bin/sh /run/$1) 2>&1 &
     until [ -e /run/$1-ends ]; do sleep 0.02; done
 """
 # Each has GPU 0 locked for as long as any of its processes lives.

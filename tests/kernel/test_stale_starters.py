@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from support.node import PROBE, WRAPPER, opened, until
-from support.stand_in_startd import SLOT, answer_as_startd, stand_in_startd
+from support.node import PROBE, opened, until
+from support.stand_in_startd import EXEC_WRAPPER, SLOT, answer_as_startd, stand_in_startd
 
 STARTER = f"""
     echo $$ >/run/starter-$1
     until [ -e /run/go-$1 ]; do sleep 0.02; done
     (echo 0 >/sys/fs/cgroup/htcondor/condor_execute_slot1_1@node/cgroup.procs
-     exec setpriv --reuid alice env _CONDOR_AssignedGPUs=CUDA0 {WRAPPER} {PROBE}) 2>&1
+     {EXEC_WRAPPER} {PROBE}) 2>&1
     echo "done $1"
 """
 

@@ -6,6 +6,10 @@ from .node import WRAPPER
 
 SLOT = {"Name": "slot1_1@node", "State": "Claimed", "JobId": "7.0", "AssignedGPUs": "CUDA0"}
 JOB_START = ("sh", "-c", "echo >/run/start; cat /run/output")
+# A real starter's child runs no other program before the wrapper, and the daemon would take one
+# for a job without a wrapper. So setpriv goes by the starter's name.
+SET_USER = "/run/condor/setpriv/condor_starter"
+EXEC_WRAPPER = f"export _CONDOR_AssignedGPUs=CUDA0; exec {SET_USER} --reuid alice {WRAPPER}"
 
 
 def stand_in_startd(node, script, starter_script):
@@ -14,6 +18,7 @@ def stand_in_startd(node, script, starter_script):
     node.write("/run/starter.sh", starter_script)
     for name in ("condor_startd", "condor_starter"):
         node.output("install", "-D", "/bin/sh", f"/run/condor/sbin/{name}")
+    node.output("install", "-D", "/usr/bin/setpriv", SET_USER)
     return node.start("/run/condor/sbin/condor_startd", "-c", script)
 
 
@@ -28,8 +33,7 @@ def one_slot_startd(node):
     cgroup = node.cgroup("/htcondor/condor_execute_slot1_1@node")
     starter = f"""
         (echo 0 >/sys/fs/cgroup{cgroup}/cgroup.procs
-         exec setpriv --reuid alice env _CONDOR_AssignedGPUs=CUDA0 {WRAPPER} \\
-             /usr/bin/printenv CUDA_VISIBLE_DEVICES); exit
+         {EXEC_WRAPPER} /usr/bin/printenv CUDA_VISIBLE_DEVICES); exit
     """
     loop = """
         while read -r _ <&3; do
