@@ -1,6 +1,7 @@
 """Structure offsets from the kernel's own type information (BTF)."""
 
 import struct
+from array import array
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -55,10 +56,13 @@ class Btf:
         header, types, types_size, names, names_size = _HEADER.unpack_from(data)[3:]
         if header + max(types + types_size, names + names_size) > len(data):
             raise BpfError("the kernel's BTF is cut short")
-        self._records = data[header + types :][:types_size]
-        self._names = data[header + names :][:names_size]
-        self._words = memoryview(self._records[: types_size // 4 * 4]).cast("I")
-        self._starts = [0]  # in words: type id n is at n - 1, and the first unread one is last
+        # No copies of these megabytes, since the allocator would keep their memory for good.
+        self._data = data
+        self._names_start, self._names_end = header + names, header + names + names_size
+        self._records = memoryview(data)[header + types :][:types_size]
+        self._words = self._records[: types_size // 4 * 4].cast("I")
+        # In words: type id n is at n - 1, and the first unread one is last.
+        self._starts = array("I", [0])
         self._ids: dict[int, dict[bytes, int]] = {_STRUCT: {}, _FUNCTION: {}}  # by kind and name
 
     @classmethod
@@ -140,6 +144,7 @@ class Btf:
             starts.append(at)
 
     def _name(self, offset: int) -> bytes:
-        if (end := self._names.find(b"\0", offset)) < 0:
+        start = self._names_start + offset
+        if (end := self._data.find(b"\0", start, self._names_end)) < 0:
             raise BpfError("the kernel's BTF has a name with no end")
-        return self._names[offset:end]
+        return self._data[start:end]
