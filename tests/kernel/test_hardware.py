@@ -41,6 +41,7 @@ def test_drm_nodes_follow_the_lease_and_other_adapters_stay_open(bare):
 def test_a_render_nodes_holder_quarantines_and_a_card_nodes_is_only_reported(bare):
     render, card = bare.hold("/dev/dri/renderD128"), bare.hold("/dev/dri/card2")
     bare.start_daemon()
+    until(lambda: len(bare.status()["warnings"]) == 1, "NVML's word that card2 keeps no memory")
     status = bare.status()
     assert [gpu["state"] for gpu in status["gpus"]] == ["quarantined", "free", "free", "free"]
     assert status["gpus"][0]["quarantines"][0]["pids"] == [render.pid]
