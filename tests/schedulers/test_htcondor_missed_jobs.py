@@ -1,6 +1,7 @@
 """Jobs that meet no wrapper, or no daemon, still get their GPUs."""
 
 import contextlib
+import signal
 
 from support.node import ALL, GPUFENCE, PROBE, WRAPPER, opened, until
 from support.pool import CHECKPOINTING, DISCOVERY, OUR_LINES, POOL, RESTARTS_ONCE, Pool
@@ -166,6 +167,10 @@ def test_case_38_a_stranger_in_the_cgroup_of_a_restart_gets_no_gpu(pool):
     pool.start_daemon()
     job.await_text("log", "would get its GPUs")
     assert not any(opened(stranger.peek().stdout))
+    # If it has outlived the job, it would keep the cgroup for later tests' jobs.
+    with contextlib.suppress(ProcessLookupError):
+        stranger.signal(signal.SIGKILL)
+    stranger.wait()
 
 
 def test_a_job_that_starts_just_after_a_new_startd_is_leased_too(version):
