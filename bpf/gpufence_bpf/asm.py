@@ -37,6 +37,7 @@ class Helper(IntEnum):
     GET_CURRENT_TASK = 35
     GET_CURRENT_CGROUP_ID = 80
     PROBE_READ_KERNEL = 113
+    PROBE_READ_KERNEL_STR = 115
     GET_CURRENT_ANCESTOR_CGROUP_ID = 123
     SEQ_WRITE = 127
 
@@ -46,7 +47,7 @@ _LD, _LDX, _ST, _STX, _JMP, _ALU64 = 0x00, 0x01, 0x02, 0x03, 0x05, 0x07
 _FROM_REGISTER = 0x08
 _MEMORY, _ATOMIC = 0x60, 0xC0
 _CALL, _EXIT = 0x80, 0x90
-_ARITHMETIC = {"=": 0xB0, "+=": 0x00, "*=": 0x20, "&=": 0x50, "<<=": 0x60, ">>=": 0x70}
+_ARITHMETIC = {"=": 0xB0, "+=": 0x00, "*=": 0x20, "&=": 0x50, "^=": 0xA0, "<<=": 0x60, ">>=": 0x70}
 _COMPARISONS = {"==": 0x10, "!=": 0x50, ">": 0x20, "<": 0xA0, "<=": 0xB0}  # unsigned
 _SOURCE_IS_MAP_FD = 1
 _ENCODING = struct.Struct("<BBhi")

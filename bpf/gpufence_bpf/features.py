@@ -56,12 +56,55 @@ class CgroupOffsets:
 
 
 @dataclass(frozen=True)
+class ContainerOffsets:
+    """The ways to a task's cgroups' names and owners, its pid namespaces and its root directory."""
+
+    task_to_cgroup: tuple[int, int]
+    cgroup_parent: int
+    cgroup_to_node: int
+    node_id: int
+    node_name: int
+    node_attributes: int
+    attributes_uid: int
+    task_pid: int
+    pid_level: int
+    pid_first_namespace: int  # in an array with an element for each level
+    pid_number_bytes: int  # of such an element
+    namespace_parent: int
+    namespace_inode: int
+    namespace_init: int
+    task_to_root: tuple[int, int]
+
+    @classmethod
+    def read(cls, btf: Btf) -> "ContainerOffsets":
+        at = btf.offset
+        return cls(
+            task_to_cgroup=(at("task_struct", "cgroups"), at("css_set", "dfl_cgrp")),
+            cgroup_parent=at("cgroup_subsys_state", "parent"),  # a cgroup begins with one
+            cgroup_to_node=at("cgroup", "kn"),
+            node_id=at("kernfs_node", "id"),
+            node_name=at("kernfs_node", "name"),
+            node_attributes=at("kernfs_node", "iattr"),
+            attributes_uid=at("kernfs_iattrs", "ia_uid"),
+            task_pid=at("task_struct", "thread_pid"),
+            pid_level=at("pid", "level"),
+            pid_first_namespace=at("pid", "numbers") + at("upid", "ns"),
+            pid_number_bytes=btf.size("upid"),
+            namespace_parent=at("pid_namespace", "parent"),
+            namespace_inode=at("pid_namespace", "ns") + at("ns_common", "inum"),
+            namespace_init=at("pid_namespace", "child_reaper"),
+            task_to_root=(at("task_struct", "fs"), at("fs_struct", "root") + at("path", "dentry")),
+        )
+
+
+@dataclass(frozen=True)
 class Features:
     """How the guard finds a caller's cgroups and uids on this kernel."""
 
     walk: CgroupOffsets | None  # None: the ancestor helper is there
     credentials: CredentialOffsets | None  # None: only the real uid can be checked
     unreadable_because: str | None = None
+    containers: ContainerOffsets | None = None  # None: a container cannot be told from the host
 
 
 def detect() -> Features:
@@ -70,15 +113,18 @@ def detect() -> Features:
         if not _loads(*_KERNEL_READ_TRIAL):
             raise BpfError("the kernel forbids probe_read_kernel, as lockdown=confidentiality does")
         btf = Btf.of_kernel()
-        return Features(
-            None if has_helper else CgroupOffsets.read(btf), CredentialOffsets.read(btf)
-        )
+        walk = None if has_helper else CgroupOffsets.read(btf)
+        credentials = CredentialOffsets.read(btf)
     except BpfError as error:
         if error.errno:
             raise  # a passing failure of bpf(2) must not buy a weaker guard
         if not has_helper:
             raise BpfError(f"the kernel has no ancestor cgroup helper, and {error}") from error
         return Features(None, None, str(error))
+    try:
+        return Features(walk, credentials, containers=ContainerOffsets.read(btf))
+    except BpfError as error:
+        return Features(walk, credentials, str(error))
 
 
 def _loads(*body: Line) -> bool:

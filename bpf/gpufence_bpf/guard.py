@@ -4,10 +4,12 @@ import contextlib
 import errno
 import os
 import resource
+from collections.abc import Iterable
 from pathlib import Path
 
 from . import program, syscalls
 from .asm import assemble
+from .containers import Host
 from .errors import BpfError
 from .features import Features
 from .maps import SPECS, Map, MapSpec
@@ -16,7 +18,7 @@ from .syscalls import closing
 
 PROGRAM_NAME = "gpufence"
 LINK_PIN = "guard"
-FORMAT = 1  # of the pins: which there are, and what their keys mean
+FORMAT = 1  # of the pins. A further map needs no new one, since an older release ignores it.
 _FORMAT_PIN = "format"  # a symbolic link, which is all that bpffs offers for text
 _TRIAL_CGROUP = "gpufence-trial"
 
@@ -60,14 +62,13 @@ class Guard:
         """The id of the program that the link runs. Whoever can open the pin can swap it."""
         return None if self._link is None else syscalls.link_info(self._link).program_id
 
-    @property
-    def map_ids(self) -> frozenset[int]:
-        return frozenset(syscalls.map_id(table.fd) for table in self._maps.values())
+    def map_ids(self, specs: Iterable[MapSpec]) -> frozenset[int]:
+        return frozenset(syscalls.map_id(self.map(spec).fd) for spec in specs)
 
     def arm(self, policy: Policy, features: Features) -> int:
         """Attach the program, or swap it in atomically where one is attached. Returns its id."""
         fds = {name: table.fd for name, table in self._maps.items()}
-        code = assemble(program.build(policy, features), fds)
+        code = assemble(program.build(policy, features, Host.ours(self._root)), fds)
         with closing(syscalls.program_load(PROGRAM_NAME, code)) as program_fd:
             if self._link is not None and self.armed:
                 syscalls.link_update(self._link, program_fd)

@@ -9,7 +9,7 @@ import os
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import syscalls
 from .errors import BpfError
@@ -18,7 +18,7 @@ from .syscalls import MapShape
 _HASH, _LRU_HASH = 1, 9
 _VALUE = struct.Struct("=Q")
 
-Key = tuple[int, ...]
+Key = tuple[Any, ...]
 
 
 class MapSpec(NamedTuple):
@@ -37,7 +37,11 @@ EXEMPT_CGROUPS = MapSpec("exempt_cgroups", struct.Struct("=Q"), 1024)  # cgroup 
 EXEMPT_UIDS = MapSpec("exempt_uids", struct.Struct("=I"), 1024)  # uid
 # The lease's cgroup id or else the caller's, major, minor, real uid: a count
 DENIALS = MapSpec("denials", struct.Struct("=QIII4x"), 4096, _LRU_HASH)
-SPECS = (GRANTS, LEASED, WATCHED, EXEMPT_CGROUPS, EXEMPT_UIDS, DENIALS)
+EXEMPT_CONTAINERS = MapSpec("exempt_ids", struct.Struct("=64s"), 16384)  # a container's id
+SPARED = MapSpec("spared", struct.Struct("=Q"), 1024)  # cgroup id
+# Every guard reads these. Whether it reads the other two depends on the kernel and the settings.
+ALWAYS_READ = (GRANTS, LEASED, WATCHED, EXEMPT_CGROUPS, EXEMPT_UIDS, DENIALS)
+SPECS = (*ALWAYS_READ, EXEMPT_CONTAINERS, SPARED)
 
 
 class Map:

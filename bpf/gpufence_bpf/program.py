@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from . import containers
 from .asm import (
     Comment,
     Helper,
     Label,
     Line,
-    Register,
     Size,
     atomic_add,
     call,
@@ -23,8 +23,29 @@ from .asm import (
     stack_address,
     store,
 )
+from .containers import Host
 from .features import CgroupOffsets, Features
-from .maps import DENIALS, EXEMPT_CGROUPS, EXEMPT_UIDS, GRANTS, LEASED, WATCHED, MapSpec
+from .frame import (
+    FP,
+    KEY_CGROUP,
+    KEY_MAJOR,
+    KEY_MINOR,
+    KEY_PADDING,
+    KEY_UID,
+    R0,
+    R1,
+    R2,
+    R3,
+    R4,
+    R6,
+    R7,
+    R8,
+    SCRATCH,
+    VERDICT,
+    look_up,
+    read_kernel,
+)
+from .maps import DENIALS, EXEMPT_CGROUPS, EXEMPT_UIDS, GRANTS, LEASED, SPARED, WATCHED, MapSpec
 
 # Ancestors are searched from the root down, so this bounds how deep a lease's own cgroup
 # may lie, and not how deep a job may go below it.
@@ -33,20 +54,13 @@ MAX_LEVELS = 64
 # the denial from being counted against that process.
 PROBE_GID = 0x7FFF_FFFE
 
-R0, R1, R2, R3, R4 = Register.R0, Register.R1, Register.R2, Register.R3, Register.R4
-FP = Register.FP
-# Helper calls preserve these.
-LEVEL, OWN_CGROUP, OWN_LEVEL, VERDICT = Register.R6, Register.R7, Register.R8, Register.R9
+LEVEL, OWN_CGROUP, OWN_LEVEL = R6, R7, R8
 
 # struct bpf_cgroup_dev_ctx; access_type is (access << 16) | device type
 CTX_ACCESS_TYPE, CTX_MAJOR, CTX_MINOR = 0, 4, 8
 CHARACTER_DEVICE, ACCESS_MKNOD = 2, 1
 DENY, ALLOW = 0, 1
 ONLY_IF_ABSENT = 1  # BPF_NOEXIST
-
-# The stack holds one denial key. Each other map's key is a slice of it.
-KEY_CGROUP, KEY_MAJOR, KEY_MINOR, KEY_UID, KEY_PADDING = -24, -16, -12, -8, -4
-SCRATCH = -32
 
 
 class DeviceRange(NamedTuple):
@@ -63,9 +77,10 @@ class Policy:
 
     fenced: tuple[DeviceRange, ...]
     audit: bool = False
+    stops_at_containers: bool = False  # whether a user's exemption does
 
 
-def build(policy: Policy, features: Features) -> list[Line]:
+def build(policy: Policy, features: Features, host: Host) -> list[Line]:
     walk = features.walk
     return [
         Comment("1. not a fenced device, or a pure mknod: allow"),
@@ -76,9 +91,12 @@ def build(policy: Policy, features: Features) -> list[Line]:
         *_if_any_ancestor_in(LEASED, "count_in_lease", walk),
         *_if_any_ancestor_in(WATCHED, "count_in_watched_lease", walk),
         move(VERDICT, ALLOW if policy.audit else DENY),
-        Comment("4. in an exempt cgroup, or both real and filesystem uid exempt: allow"),
+        Comment("4. in an exempt cgroup or container, or an exempt user on the host: allow"),
         *_if_any_ancestor_in(EXEMPT_CGROUPS, "allow", walk),
-        *_allow_exempt_user(features),
+        *(containers.find_ids(features.containers, host, "allow") if features.containers else ()),
+        *_count_unless_exempt_user(features),
+        *(_count_if_in_container(features, host) if policy.stops_at_containers else ()),
+        jump("allow"),
         Comment("5. count it, and deny unless auditing"),
         *_count_denial(),
         move(R0, VERDICT),
@@ -120,7 +138,7 @@ def _if_any_ancestor_in(spec: MapSpec, target: str, walk: CgroupOffsets | None) 
     yield Label(again)
     yield from _ancestor_by_walk(walk, done) if walk else _ancestor_by_helper(done)
     yield store(Size.U64, FP, KEY_CGROUP, R0)
-    yield from _look_up(spec, KEY_CGROUP)
+    yield from look_up(spec, KEY_CGROUP)
     yield jump_if(R0, "!=", 0, target)
     yield compute(LEVEL, "+=", 1)
     yield jump_if(LEVEL, "<", MAX_LEVELS, again)
@@ -135,10 +153,10 @@ def _ancestor_by_helper(past_the_end: str) -> Iterator[Line]:
 
 def _find_own_cgroup(walk: CgroupOffsets) -> Iterator[Line]:
     yield call(Helper.GET_CURRENT_TASK)
-    yield from _read_kernel(Size.U64, walk.cgroups)
-    yield from _read_kernel(Size.U64, walk.dfl_cgrp)
+    yield from read_kernel(Size.U64, walk.cgroups)
+    yield from read_kernel(Size.U64, walk.dfl_cgrp)
     yield move(OWN_CGROUP, R0)
-    yield from _read_kernel(Size.U32, walk.level)
+    yield from read_kernel(Size.U32, walk.level)
     yield move(OWN_LEVEL, R0)
 
 
@@ -149,21 +167,27 @@ def _ancestor_by_walk(walk: CgroupOffsets, past_the_end: str) -> Iterator[Line]:
     yield compute(R0, "<<=", 3)
     yield compute(R0, "+=", OWN_CGROUP)
     for offset in (walk.ancestors, *walk.to_id):
-        yield from _read_kernel(Size.U64, offset)
+        yield from read_kernel(Size.U64, offset)
 
 
-def _allow_exempt_user(features: Features) -> Iterator[Line]:
+def _count_unless_exempt_user(features: Features) -> Iterator[Line]:
     yield call(Helper.GET_CURRENT_UID_GID)
     yield store(Size.U32, FP, KEY_UID, R0)
-    yield from _look_up(EXEMPT_UIDS, KEY_UID)
+    yield from look_up(EXEMPT_UIDS, KEY_UID)
+    yield jump_if(R0, "==", 0, "count")
     if features.credentials:
         # Schedulers open a job's input and output with real uid 0, and hand the descriptor on.
-        yield jump_if(R0, "==", 0, "count")
         yield call(Helper.GET_CURRENT_TASK)
-        yield from _read_kernel(Size.U64, features.credentials.cred)
-        yield from _read_kernel(Size.U32, features.credentials.fsuid)
-        yield from _look_up(EXEMPT_UIDS, SCRATCH)
-    yield jump_if(R0, "!=", 0, "allow")
+        yield from read_kernel(Size.U64, features.credentials.cred)
+        yield from read_kernel(Size.U32, features.credentials.fsuid)
+        yield from look_up(EXEMPT_UIDS, SCRATCH)
+        yield jump_if(R0, "==", 0, "count")
+
+
+def _count_if_in_container(features: Features, host: Host) -> Iterator[Line]:
+    assert features.containers
+    yield from _if_any_ancestor_in(SPARED, "allow", features.walk)
+    yield from containers.if_in_container(features.containers, host, "count")
 
 
 def _count_denial() -> Iterator[Line]:
@@ -180,7 +204,7 @@ def _count_denial() -> Iterator[Line]:
     yield compute(R0, ">>=", 32)
     yield jump_if(R0, "==", PROBE_GID, "counted")
     yield store(Size.U32, FP, KEY_PADDING, 0)
-    yield from _look_up(DENIALS, KEY_CGROUP)
+    yield from look_up(DENIALS, KEY_CGROUP)
     yield jump_if(R0, "!=", 0, "increment")
     # Insert a zero and look again, so that two CPUs that both missed are both counted.
     yield store(Size.U64, FP, SCRATCH, 0)
@@ -189,29 +213,9 @@ def _count_denial() -> Iterator[Line]:
     yield from stack_address(R3, SCRATCH)
     yield move(R4, ONLY_IF_ABSENT)
     yield call(Helper.MAP_UPDATE_ELEM)
-    yield from _look_up(DENIALS, KEY_CGROUP)
+    yield from look_up(DENIALS, KEY_CGROUP)
     yield jump_if(R0, "==", 0, "counted")
     yield Label("increment")
     yield move(R1, 1)
     yield atomic_add(Size.U64, R0, 0, R1)
     yield Label("counted")
-
-
-def _read_kernel(size: Size, offset: int) -> Iterator[Line]:
-    """r0 = *(r0 + offset), with a copy at SCRATCH.
-
-    A failed read gives zero, which is root's uid, so it ends the search instead.
-    """
-    yield move(R3, R0)
-    yield compute(R3, "+=", offset)
-    yield move(R2, size.bytes)
-    yield from stack_address(R1, SCRATCH)
-    yield call(Helper.PROBE_READ_KERNEL)
-    yield jump_if(R0, "!=", 0, "count")
-    yield load(size, R0, FP, SCRATCH)
-
-
-def _look_up(spec: MapSpec, key: int) -> Iterator[Line]:
-    yield load_map(R1, spec.name)
-    yield from stack_address(R2, key)
-    yield call(Helper.MAP_LOOKUP_ELEM)

@@ -79,7 +79,9 @@ def test_mistakes_are_named(lines, words):
 
 def test_another_device_costs_four_instructions_and_no_lookup():
     policy = program.Policy((program.DeviceRange(195, 0, 253),))
-    listing = disassemble(program.build(policy, Features(None, None))).splitlines()
+    listing = disassemble(
+        program.build(policy, Features(None, None), program.Host(1, 1))
+    ).splitlines()
     assert listing[1:4] == [
         "   0: r2 = *(u32 *)(r1 + 4)",
         "   1: r3 = *(u32 *)(r1 + 8)",
