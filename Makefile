@@ -12,10 +12,10 @@ export SLURM_VERSIONS ?= 24 26
 export PYTHONS ?= 3.10 3.15
 export PYTHONDONTWRITEBYTECODE := 1
 
-POOLS := build/htcondor-23/.ready build/htcondor-25/.ready build/apptainer/.ready \
+POOLS := build/htcondor-23/.ready build/htcondor-25/.ready build/apptainer/.ready build/docker/.ready \
 	$(SLURM_VERSIONS:%=build/slurm-%/.ready)
 OLD_KERNELS := build/linux-5.10/.ready build/linux-6.1/.ready
-FOR_ALL_TESTS := build/systemd/.ready $(POOLS) $(OLD_KERNELS) dist/.deb dist/.rpm \
+FOR_ALL_TESTS := build/containers/.ready build/systemd/.ready $(POOLS) $(OLD_KERNELS) dist/.deb dist/.rpm \
 	build/released/.ready $(PYTHONS:%=build/python-%/.ready)
 
 .PHONY: demo test test-all test-kernels test-hardware test-samples storm fuzz bench scenarios
@@ -66,7 +66,7 @@ bench: root $(VENV)/.dev build/htcondor-25/.ready
 	@packaging/apt-ensure iproute2 util-linux $(ALTERNATIVES)
 	@$(DRIVER) bench $(BENCH)
 
-scenarios: root $(VENV)/.dev build/htcondor-25/.ready build/slurm-26/.ready
+scenarios: root $(VENV)/.dev build/docker/.ready build/htcondor-25/.ready build/slurm-26/.ready
 	@packaging/apt-ensure iproute2 procps util-linux
 	@$(DRIVER) scenarios
 
@@ -76,6 +76,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(CC) -std=c11 -O2 $(WARNINGS) -o /dev/null hooks/htcondor/*.c
+	$(CC) -std=c11 -O2 $(WARNINGS) -o /dev/null hooks/htcondor/docker/*.c hooks/htcondor/ask.c hooks/htcondor/link.c
 	$(CC) -std=c11 -O2 $(WARNINGS) -c -o /dev/null enforcer/nvml.c
 	$(CC) -std=gnu11 -O2 $(WARNINGS) -Wno-unused-function -c -o /dev/null bpf/shim.c
 

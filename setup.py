@@ -4,11 +4,18 @@ import os
 import shlex
 import shutil
 import subprocess
+from glob import glob
 from pathlib import Path
 
 from setuptools import Command, Extension, setup
 
-WRAPPER_SOURCES = sorted(map(str, Path("hooks/htcondor").glob("*.c")))
+WRAPPERS = {
+    "gpufence-htcondor-wrapper": sorted(glob("hooks/htcondor/*.c")),
+    "gpufence-htcondor-docker": sorted(
+        [*glob("hooks/htcondor/docker/*.c"), "hooks/htcondor/ask.c", "hooks/htcondor/link.c"]
+    ),
+}
+WRAPPER_SOURCES = sorted({source for sources in WRAPPERS.values() for source in sources})
 TASK_PROLOG = Path("hooks/slurm/gpufence-slurm-taskprolog")
 
 
@@ -26,12 +33,12 @@ class BuildHooks(Command):
         return WRAPPER_SOURCES
 
     def run(self) -> None:
-        wrapper = Path(self.build_dir, "gpufence-htcondor-wrapper")
-        wrapper.parent.mkdir(parents=True, exist_ok=True)
+        Path(self.build_dir).mkdir(parents=True, exist_ok=True)
         compiler = shlex.split(os.environ.get("CC", "cc"))
         flags = " ".join(os.environ.get(name, "") for name in ("CPPFLAGS", "CFLAGS", "LDFLAGS"))
         command = [*compiler, "-std=c11", "-O2", *shlex.split(flags), "-static", "-s"]
-        subprocess.run([*command, "-o", wrapper, *WRAPPER_SOURCES], check=True)
+        for name, sources in WRAPPERS.items():
+            subprocess.run([*command, "-o", Path(self.build_dir, name), *sources], check=True)
         Path(shutil.copy(TASK_PROLOG, self.build_dir)).chmod(0o755)
 
 

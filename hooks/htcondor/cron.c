@@ -62,7 +62,7 @@ static bool relay(char *problem, size_t size)
 	const char *refusal;
 	char line[LINE_SIZE];
 	bool has_relayed = false;
-	int error = link_request(&link, "watch-htcondor-ad");
+	int error = link_request(&link, "watch-htcondor-ad", "");
 
 	while (error == 0 &&
 	       (error = link_read_line(&link, SILENCE_SECONDS, line, sizeof(line))) == 0 &&

@@ -57,13 +57,14 @@ bool is_enforcing(void)
 	return strcmp(mode, "audit") != 0 && strcmp(mode, "disarmed") != 0;
 }
 
-int link_request(struct link *link, const char *operation)
+int link_request(struct link *link, const char *operation, const char *fields)
 {
 	const struct sockaddr_un address = { .sun_family = AF_UNIX, .sun_path = SOCKET_PATH };
 	const struct timeval timeout = { .tv_sec = 1 };
 	char request[128];
 
-	snprintf(request, sizeof(request), "{\"version\": 1, \"op\": \"%s\"}\n", operation);
+	snprintf(request, sizeof(request), "{\"version\": 1, \"op\": \"%s\"%s}\n", operation,
+		 fields);
 	link->length = 0;
 	link->fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
 	if (link->fd < 0 ||

@@ -29,7 +29,7 @@ struct link {
  * Each returns 0 or an errno. Close the link whatever they return. A daemon that is at work breaks
  * the silence every 5 seconds.
  */
-int link_request(struct link *link, const char *operation);
+int link_request(struct link *link, const char *operation, const char *fields);
 int link_read_line(struct link *link, int silence_seconds, char *line, size_t size);
 void link_close(struct link *link);
 

@@ -14,9 +14,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
 
+#include "ask.h"
 #include "cron.h"
 #include "hold.h"
 #include "link.h"
@@ -25,21 +25,7 @@
 #define CGROUP_MOUNT "/sys/fs/cgroup" /* HTCondor knows no other */
 #define SITE_WRAPPER "GPUFENCE_SITE_WRAPPER"
 
-enum {
-	RESTART_SECONDS = 5, /* rides out a restart of the daemon */
-	OUTAGE_SECONDS = 600,
-	SILENCE_SECONDS = 60, /* of a daemon that hangs */
-	RETRY_MILLISECONDS = 50,
-	LINE_SIZE = 16384,
-	EXIT_REFUSED = 125,
-	EXIT_CANNOT_RUN = 126,
-	EXIT_NOT_FOUND = 127,
-};
-
-static bool is_set(const char *value)
-{
-	return value != NULL && *value != '\0';
-}
+enum { LINE_SIZE = 16384 };
 
 static bool environment_names_a_gpu(void)
 {
@@ -100,34 +86,6 @@ static bool cgroup_is_leased(void)
 			return true;
 	}
 	return false;
-}
-
-/* One request and its reply. Returns 0, or why there was no reply. */
-static int exchange(char *reply, size_t size)
-{
-	static struct link link;
-	int error = link_request(&link, "fence-htcondor-job");
-
-	if (error == 0)
-		error = link_read_line(&link, SILENCE_SECONDS, reply, size);
-	link_close(&link);
-	return error;
-}
-
-static int ask_daemon(int patience_seconds, char *reply, size_t size)
-{
-	const struct timespec pause = { .tv_nsec = RETRY_MILLISECONDS * 1000000L };
-	int retries = patience_seconds * 1000 / RETRY_MILLISECONDS;
-
-	while (is_enforcing()) {
-		int error = exchange(reply, size);
-
-		if (error == 0 || error == ETIMEDOUT || retries-- == 0)
-			return error;
-		nanosleep(&pause, NULL);
-	}
-	/* Still worth one try, so that the job has a lease when enforcement resumes. */
-	return exchange(reply, size);
 }
 
 /* sshd clears the environment, and the session's shell reads the job's back from a file. */
@@ -197,68 +155,28 @@ static bool are_lists(const char *text)
 	return *text == '\0';
 }
 
-/* A daemon that has not read the request, as when it is busy, refuses in JSON. */
-static const char *reason_in(char *reply)
-{
-	const char *reason = after_prefix(reply, "{\"version\": 1, \"ok\": false, \"error\": \"");
-
-	if (reason != NULL)
-		reply[reason - reply + (long)strcspn(reason, "\"")] = '\0';
-	else
-		reason = after_prefix(reply, "refused ");
-	return reason != NULL ? reason : reply;
-}
-
 /* Returns NULL if the job may start, or the reason why not. */
 static const char *fence_job(char **arguments, int patience_seconds)
 {
 	static char reply[LINE_SIZE];
 	const char *rest;
-	int error = ask_daemon(patience_seconds, reply, sizeof(reply));
 
-	if (error != 0) {
-		link_describe_failure(error, reply, sizeof(reply));
-	} else if ((rest = after_prefix(reply, "fenced ")) != NULL && are_lists(rest)) {
-		return set_visible_devices(arguments, reply + (rest - reply)) == 0 ? NULL : strerror(errno);
-	} else if (strcmp(reply, "pass") == 0) {
-		return NULL;
+	if (ask_daemon("fence-htcondor-job", "", patience_seconds, reply, sizeof(reply))) {
+		if ((rest = after_prefix(reply, "fenced ")) != NULL && are_lists(rest))
+			return set_visible_devices(arguments, reply + (rest - reply)) == 0 ?
+				       NULL : strerror(errno);
+		if (strcmp(reply, "pass") == 0)
+			return NULL;
 	}
 	return is_enforcing() ? reason_in(reply) : NULL;
 }
 
-/*
- * A new GPU job is better off on another node. But START would let a job without GPUs straight
- * back in, one that restarts from its checkpoint would lose its place, and one whose files have
- * been transferred would have to fetch them again.
- */
+/* A new GPU job is better off on another node. But START would let one without GPUs straight back. */
 static int seconds_to_await_daemon(bool has_gpus)
 {
-	bool has_run_here = is_set(getenv("_CONDOR_JOB_PIDS"));
-	const char *scratch = getenv("_CONDOR_SCRATCH_DIR"), *iwd = getenv("_CONDOR_JOB_IWD");
-	bool has_transferred = is_set(scratch) && is_set(iwd) && strcmp(scratch, iwd) == 0;
-	bool loses_nothing = has_gpus && !has_run_here && !has_transferred;
+	bool loses_nothing = has_gpus && !has_work_to_lose(getenv);
 
 	return loses_nothing || is_ssh_to_job() ? RESTART_SECONDS : OUTAGE_SECONDS;
-}
-
-/* Makes the starter requeue the job, with the reason in its log, instead of completing it. */
-static _Noreturn void refuse(const char *what, const char *reason)
-{
-	char *path = getenv("_CONDOR_WRAPPER_ERROR_FILE");
-	int fd = path != NULL ? open(path, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW, 0644) : -1;
-
-	if (fd >= 0) {
-		const char *scratch = dirname(path);
-		struct stat status;
-
-		dprintf(fd, "gpufence: %s: %s\n", what, reason);
-		/* The starter looks as the condor user, and ignores a file that it cannot reach. */
-		fchmod(fd, 0644);
-		if (stat(scratch, &status) == 0)
-			chmod(scratch, (status.st_mode & 07777) | S_IXGRP | S_IXOTH);
-	}
-	fprintf(stderr, "gpufence: %s: %s\n", what, reason);
-	exit(EXIT_REFUSED);
 }
 
 int main(int argc, char **argv)
@@ -283,7 +201,7 @@ int main(int argc, char **argv)
 		if (reason != NULL && is_ssh_to_job())
 			fprintf(stderr, "gpufence: this session may get no GPU: %s\n", reason);
 		else if (reason != NULL)
-			refuse("cannot fence this job", reason);
+			refuse(CANNOT_FENCE, reason);
 	}
 
 	if (is_set(site_wrapper)) {
