@@ -22,6 +22,7 @@ else:
 
 MAX_SECONDS = 86400
 MAX_EXEMPTIONS = 1024  # of each kind: the size of the guard's maps
+IMAGE_PREFIX = "image:"  # in exempt_containers. No container's name has a colon.
 
 _MOST_LOG_MEGABYTES = 4096
 _MOST_BYTES = 1024 * 1024
@@ -30,6 +31,7 @@ _PASTED = ("Pi", "Pf", "Zs", "Zl", "Zp", "Cf")  # Unicode's quotes, spaces and i
 # tomllib takes quadratic time and memory over the parts of a key.
 _ENDLESS_KEY = re.compile(r"^(?:[^.=#,\n]*\.){1000}", re.M)
 _USER_NAME = re.compile(r"(?!\d+$)[^\s,;:]+")
+_CONTAINER = re.compile(rf"[A-Za-z0-9][\w.-]*|{IMAGE_PREFIX}[A-Za-z0-9][\w.:/@-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Config:
     mode: str = "enforce"
     exempt_users: tuple[str, ...] = ("root", "condor", "nvidia-persistenced", "nvidia-dcgm")
     exempt_cgroups: tuple[str, ...] = ()
+    exempt_containers: tuple[str, ...] = ()
+    exempt_users_in_containers: bool = False
     visible_devices: str = "index"
     grace_seconds: float = 30
     kill_seconds: float | None = None
@@ -67,6 +71,10 @@ def _is_cgroup(value: object) -> bool:
     )
 
 
+def _is_container(value: object) -> bool:
+    return isinstance(value, str) and bool(_CONTAINER.fullmatch(value))
+
+
 def _is_address(value: object) -> bool:
     return isinstance(value, str) and pci_address(value) is not None
 
@@ -83,6 +91,11 @@ _KEYS: dict[str, tuple[Callable[[object], bool], str]] = {
         _list_of(_is_cgroup),
         'a list of paths as in /proc/PID/cgroup, such as ["/user.slice"]',
     ),
+    "exempt_containers": (
+        _list_of(_is_container),
+        f'a list of containers\' names or images, such as ["monitor", "{IMAGE_PREFIX}lab/monitor"]',
+    ),
+    "exempt_users_in_containers": (lambda value: isinstance(value, bool), "true or false"),
     "visible_devices": (lambda value: value in ("index", "uuid"), '"index" or "uuid"'),
     "amd_gpus": (
         lambda value: value == "headless" or _list_of(_is_address)(value),
@@ -208,7 +221,11 @@ def _from_table(table: Mapping[str, Any]) -> Config:
         is_valid, expected = _KEYS[key]
         if not is_valid(value):
             raise ConfigError(f"{key} must be {expected}, not {_quote(value)}")
-        if key.startswith("exempt_") and len(set(value)) > MAX_EXEMPTIONS:
+        if (
+            key.startswith("exempt_")
+            and isinstance(value, list)
+            and len(set(value)) > MAX_EXEMPTIONS
+        ):
             raise ConfigError(f"{key} has {len(set(value))} entries; the limit is {MAX_EXEMPTIONS}")
         fields[_last_part(key)] = tuple(value) if isinstance(value, list) else value
     return Config(**fields)

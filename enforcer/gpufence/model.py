@@ -110,6 +110,7 @@ class Holder:
     job: str | None = None  # the ended job that it was part of
     # Those of its devices that only wait in a socket or an io_uring. The next scan finds it again.
     parked: tuple[Device, ...] = field(default=(), metadata={"is_stored": False})
+    in_container: bool = field(default=False, metadata={"is_stored": False})
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Holder":

@@ -17,6 +17,7 @@ DENIALS = RUN / "denials.json"  # the kernel's counts, as far as the audit trail
 DRIVER_FILES = RUN / "driver-files.json"  # what the driver last said of each GPU
 UNFENCED = RUN / "unfenced"  # hooks have passed jobs through, and nobody has adopted them yet
 RUN_CGROUPS = RUN / "run-cgroups"  # the cgroups that the daemon made, and so must remove
+SPARED_CONTAINERS = RUN / "spared-containers.json"  # exempt users are still exempt in these
 
 STATE = Path("/var/lib/gpufence")
 QUARANTINES = STATE / "quarantines.json"  # admins' own, which outlive a reboot

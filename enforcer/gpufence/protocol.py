@@ -53,6 +53,13 @@ class OwnGrants(Request):
 
 
 @dataclass(frozen=True)
+class NearMisses(Request):
+    """Asks where a running job's user was denied that job's GPUs, outside the job."""
+
+    op = "near-misses"
+
+
+@dataclass(frozen=True)
 class Reload(Request):
     """Has the daemon read its configuration again."""
 

@@ -31,7 +31,6 @@ class Site:
         self.can_use_bpf = False
         self.job_homes: dict[str, str] = {}  # cgroups that users' code runs in or below, and why
         self.job_users: dict[str, str] = {}  # accounts that jobs run as, and which setting says so
-        self.awaited_cgroups: set[str] = set()  # exempt ones that the first job will make
 
         self.status: protocol.Reply | None = None
         self.silence = ""
@@ -72,9 +71,6 @@ class Site:
     def setting(self, key: str, value: object) -> str:
         """Words a fix that changes one of gpufence's own settings."""
         return f"{config.as_line(key, value)}   # in {self.config_file}; then: gpufence reload"
-
-    def exempting_cgroup(self, path: str) -> str:
-        return self.setting("exempt_cgroups", [*self.config.exempt_cgroups, path])
 
     def hybrid_cgroups(self, scheduler: str) -> Iterator[Finding]:
         if self.hierarchy and self.hierarchy.root != _USUAL_MOUNT:

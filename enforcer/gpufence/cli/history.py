@@ -95,13 +95,25 @@ def log(
         return
     records = filter(is_wanted, reader.read(since or ""))
     records = filter(lambda record: not until or record["time"] <= until, records)
-    if summary and as_json:
-        tallies = [asdict(each) for each in history.summarise(records)]
-        print_json({"log_begins": begins, "summary": tallies})
-    elif summary:
-        view.show_summary(history.summarise(records), begins and max(begins, since or ""))
+    if summary:
+        tallies = history.summarise(records)
+        fix = _exempting_line([each.container for each in tallies if each.container])
+        if as_json:
+            print_json({"log_begins": begins, "summary": list(map(asdict, tallies)), "fix": fix})
+        else:
+            view.show_summary(tallies, begins and max(begins, since or ""), fix)
     elif as_json:
         for record in records:
             print_json(record, indent=None)
     else:
         view.show_records(records)
+
+
+def _exempting_line(containers: list[str]) -> str | None:
+    """Words the setting that would exempt these containers too, unless they all are exempt."""
+    from ..config import as_line
+    from ..verify import settings
+
+    exempt = dict.fromkeys(settings().exempt_containers)
+    wanted = exempt | dict.fromkeys(containers)
+    return as_line("exempt_containers", list(wanted)) if wanted != exempt else None

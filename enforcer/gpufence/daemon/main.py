@@ -18,6 +18,7 @@ from ..fence.writer import FenceWriter
 from ..ledger import Ledger
 from ..node.arrivals import Arrivals
 from ..node.cgroups import Hierarchy
+from ..node.containers import around_us
 from ..node.freezer import thaw_after_crash
 from ..node.gpu_memory import GpuMemory
 from ..scan.child import ScannerChild
@@ -48,6 +49,7 @@ from .rpc.server import listening
 from .rpc.status import StatusReport
 from .settings import Settings
 from .systemd import ServiceManager
+from .watch.containers import ExemptContainers, SparedContainers
 from .watch.exempt_users import ExemptUsers
 from .watch.gpus import GpuWatch
 from .watch.leases import LeaseWatch
@@ -96,6 +98,7 @@ async def _serve(config: Config, config_file: Path) -> None:
     hierarchy = Hierarchy.find()
     thaw_after_crash(hierarchy)
     fence, gpus, users = FenceWriter(hierarchy), GpuWatch(config.amd_gpus), Users()
+    fence.spare(around_us(hierarchy))
     await asyncio.gather(gpus.find_fenced_devices(), users.read_files())
     stored = await recover_ledger(hierarchy, fence, gpus, users)
     parts = _Parts(config, config_file, hierarchy, fence, gpus, users, stored)
@@ -127,7 +130,9 @@ class _Parts:
         )
         audit_log.writer.leases, gpus.on_change = state.ledger, state.catch_up
 
-        exempt_users = ExemptUsers(users, fence.rules().exemptions.uids)
+        in_force = fence.rules().exemptions
+        exempt_users = ExemptUsers(users, in_force.uids)
+        containers = ExemptContainers(all_jobs.values(), in_force)
         self.scanner, self.gpu_memory = ScannerChild(), GpuMemory()
         doubts = Doubts(state, self.gpu_memory)
         self.scans = scans = HolderScans(
@@ -141,7 +146,9 @@ class _Parts:
         self.lease_watch = LeaseWatch(hierarchy, state.catch_up)
         self.arrivals = Arrivals()
         self.quarantine_records = QuarantineRecords(state.ledger, audit_log)
-        self.denials = denials = DenialLog(hierarchy, fence, state, gpus, users, audit_log)
+        self.denials = denials = DenialLog(
+            hierarchy, fence, state, gpus, users, containers, audit_log
+        )
         missed = MissedJobs(audit_log)
 
         self.adoptions: list[Adoption] = []
@@ -158,12 +165,22 @@ class _Parts:
 
         adopters = [*(each.start for each in self.adoptions), *(each.start for each in self.hooks)]
         self.settings = settings = Settings(
-            config_file, hierarchy, state, scans, exempt_users, adopters, denials, audit_log
+            config_file,
+            hierarchy,
+            state,
+            scans,
+            exempt_users,
+            containers,
+            SparedContainers(hierarchy, in_force),
+            adopters,
+            denials,
+            audit_log,
         )
+        containers.on_change = settings.note_containers
         warnings = [each.warnings for each in self.hooks]
         warnings += (missed.warnings, scans.warnings, audit_log.writer.warnings)
         self.status = status = StatusReport(
-            fence, state, gpus, self.scanner, settings, audit_log, warnings
+            fence, state, gpus, self.scanner, settings, denials, audit_log, warnings
         )
         lease_commands = LeaseCommands(
             hierarchy, state, queue, teardowns, scans, own_cgroups, gpus, users, audit_log
@@ -205,7 +222,12 @@ class _Parts:
             in_background(self.settings.follow_users())  # the start did not wait for slow answers
             # Each has its own timer, so that a slow scan or scheduler stops no other.
             ticks: list[Callable[[], Awaitable[None]]] = [self._tick, self.settings.follow_users]
-            ticks += (self.denials.report, self.gpus.tick, self.scans.tick)
+            ticks += (
+                self.settings.follow_containers,
+                self.denials.report,
+                self.gpus.tick,
+                self.scans.tick,
+            )
             ticks += (adoption.tick for adoption in self.adoptions)
             timers = [*map(_repeat, ticks), _repeat(self._look_for_missed_jobs, WATCH_SECONDS)]
             await next(asyncio.as_completed((*timers, stop.wait())))  # only a bug ends a timer

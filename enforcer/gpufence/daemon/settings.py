@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from .. import config, paths, store
 from ..background import SlowCall, in_thread
 from ..config import Config
 from ..errors import ConfigError, GpufenceError, NodeError, describe
+from ..fence.loaded import Loaded
 from ..findings import some
 from ..node.cgroups import Hierarchy
 from ..node.exemptions import doubts
@@ -18,6 +19,7 @@ from .audit.denials import DenialLog
 from .audit.log import AuditLog
 from .leases.holders import HolderScans
 from .leases.state import LeaseState
+from .watch.containers import ExemptContainers, SparedContainers
 from .watch.exempt_users import ExemptUsers
 
 _FIRST_LOOKUP_SECONDS = 1
@@ -37,6 +39,8 @@ class Settings:
         state: LeaseState,
         scans: HolderScans,
         exempt_users: ExemptUsers,
+        exempt_containers: ExemptContainers,
+        spared_containers: SparedContainers,
         adopters: Sequence[Callable[[bool], Awaitable[None]]],
         denials: DenialLog,
         audit_log: AuditLog,
@@ -47,6 +51,8 @@ class Settings:
         self._state = state
         self._scans = scans
         self._exempt_users = exempt_users
+        self._exempt_containers = exempt_containers
+        self._spared_containers = spared_containers
         self._adopters = adopters
         self._denials = denials
         self._audit_log = audit_log
@@ -56,11 +62,34 @@ class Settings:
     async def start(self, node_was_open: bool, after_change: Callable[[], None]) -> None:
         """Arms the guard, or raises."""
         await self.follow_users(_FIRST_LOOKUP_SECONDS)
+        await self.follow_containers(_FIRST_LOOKUP_SECONDS)
         await self._adopt(node_was_open)
         is_unproven = node_was_open or not paths.LEDGER.exists()  # it had the quarantines
         with self._state.paused():
-            self._state.start(after_change)
+            async with self._sparing_containers(self._state.config):
+                self._state.start(after_change)
             await self._close_node(is_unproven)
+
+    async def follow_containers(self, seconds: float = _LOOKUP_SECONDS) -> None:
+        async with self._one_at_a_time:
+            await self._exempt_containers.refresh(self._state.config.exempt_containers, seconds)
+        self.note_containers()
+
+    def note_containers(self) -> None:
+        self._state.note_containers(self._exempt_containers.ids, self._spared_containers.cgroups)
+
+    @contextlib.asynccontextmanager
+    async def _sparing_containers(self, new: Config) -> AsyncIterator[None]:
+        """Spares the running containers, if this block takes users' exemptions from them."""
+        last = Loaded.read()
+        is_loss = last and not (last.policy.stops_at_containers or new.exempt_users_in_containers)
+        if is_loss:
+            await self._spared_containers.add_running()
+            self.note_containers()
+        yield
+        if is_loss:  # for one that started meanwhile
+            await self._spared_containers.add_running()
+            self.note_containers()
 
     async def follow_users(self, seconds: float = _LOOKUP_SECONDS) -> None:
         """Asks the directory about the exempt users, and puts its answers so far into force."""
@@ -78,8 +107,14 @@ class Settings:
                 # Whoever the old settings let in may still hold a GPU, so grants wait for the scan.
                 with self._state.paused():
                     try:
-                        await self._switch(old, new)
+                        # Both lists count for now, so that an exemption can move between keys.
+                        both = (*old.exempt_containers, *new.exempt_containers)
+                        await self._exempt_containers.refresh(both, _LOOKUP_SECONDS)
+                        async with self._sparing_containers(new):
+                            await self._switch(old, new)
                     finally:
+                        in_force = self._state.config.exempt_containers
+                        await self._exempt_containers.refresh(in_force, _LOOKUP_SECONDS)
                         await self._close_node(is_unproven=old.mode != "enforce")
             except ConfigError as error:
                 log.error("not reloaded: %s", error)

@@ -9,6 +9,7 @@ from ..fence import kernel
 from ..findings import Finding, note
 from ..node import mounts
 from ..site import Site
+from ..verify import near_misses
 
 _START = "systemctl enable --now gpufence   # or: gpufence daemon"
 
@@ -37,6 +38,8 @@ def check(site: Site) -> Iterator[Finding]:
         and (foreign := kernel.guard_state(site.hierarchy).foreign)
     ):
         yield Finding("foreign-guard", foreign, "systemctl restart gpufence")
+    if site.status:
+        yield from near_misses.find()
     if site.status and site.is_root:
         yield from _private_pins()
         yield from (note("daemon-warning", each) for each in site.status["troubles"])

@@ -54,7 +54,7 @@ def _bpf(site: Site) -> Iterator[Finding]:
         yield Finding(
             "real-uid-only",
             f"the guard sees real uids only, because {why_not}: a GPU named as a job's input or "
-            "output reaches that job",
+            "output reaches that job, and root in a container is exempt",
             "boot a kernel that has /sys/kernel/btf/vmlinux, without lockdown=confidentiality",
         )
     for program in programs:

@@ -12,6 +12,7 @@ from .. import paths
 from ..errors import NodeError
 from ..node import mounts
 from ..node.cgroups import Hierarchy
+from .loaded import Loaded
 from .rules import Exemptions, Rules
 
 # The rest is room for the levels above our cgroup namespace, which we cannot count.
@@ -63,12 +64,22 @@ class Fence:
 
     @property
     def warnings(self) -> list[str]:
-        if self._features is None or self._features.credentials:
+        if self._features is None or self._features.containers:
             return []
-        return [
-            f"the guard sees real uids only, because {self._features.unreadable_because}: "
+        because = f"because {self._features.unreadable_because}"
+        uids = (
+            f"the guard sees real uids only, {because}: "
             "a GPU named as a job's input or output can reach that job"
-        ]
+        )
+        containers = (
+            f"the guard cannot tell a container from the host, {because}: "
+            "root in a container is exempt, and exempt_containers has no effect"
+        )
+        return [containers] if self._features.credentials else [uids, containers]
+
+    @property
+    def sees_containers(self) -> bool:
+        return bool(self._features and self._features.containers)
 
     @property
     def walks_ancestors(self) -> bool:
@@ -82,14 +93,28 @@ class Fence:
     @property
     @as_node_error()
     def map_ids(self) -> frozenset[int]:
-        return self._guard.map_ids
+        """The ids of the maps that every guard reads."""
+        return self._guard.map_ids(maps.ALWAYS_READ)
+
+    @as_node_error()
+    def is_read_by(self, programs_map_ids: frozenset[int]) -> bool:
+        return self.map_ids <= programs_map_ids <= self._guard.map_ids(maps.SPECS)
 
     @as_node_error()
     def rules(self) -> Rules:
         def ids(spec: maps.MapSpec) -> frozenset[int]:
             return frozenset(key[0] for key in self._guard.map(spec).keys())
 
-        exemptions = Exemptions(ids(maps.EXEMPT_UIDS), ids(maps.EXEMPT_CGROUPS))
+        containers = self._guard.map(maps.EXEMPT_CONTAINERS).keys()
+        exemptions = Exemptions(
+            ids(maps.EXEMPT_UIDS),
+            ids(maps.EXEMPT_CGROUPS),
+            frozenset(key[0].decode(errors="replace") for key in containers),
+            ids(maps.SPARED),
+            stop_at_containers=bool(
+                (loaded := Loaded.read()) and loaded.policy.stops_at_containers
+            ),
+        )
         grants = frozenset(self._guard.map(maps.GRANTS).keys())
         return Rules(grants, ids(maps.LEASED), ids(maps.WATCHED), exemptions)
 

@@ -58,7 +58,9 @@ def is_forbidden(error: Exception) -> bool:
 def abilities() -> Abilities:
     guard.raise_memlock_limit()
     found = features.detect()
-    return Abilities(found.walk is not None, found.unreadable_because)
+    return Abilities(
+        found.walk is not None, None if found.credentials else found.unreadable_because
+    )
 
 
 @as_node_error()
@@ -109,6 +111,6 @@ def guard_state(hierarchy: Hierarchy) -> GuardState:
     loaded = Loaded.read()
     if pinned.name != guard.PROGRAM_NAME or (loaded and loaded.program_id != pinned.id):
         return GuardState(foreign=f"the guard's link runs {pinned}, which the daemon did not load")
-    if pinned.map_ids != fence.map_ids:
+    if not fence.is_read_by(pinned.map_ids):
         return GuardState(foreign=f"{pinned} reads other maps than those in {paths.PINS}")
     return GuardState(fence.rules(), pinned.id, loaded, foreign)

@@ -25,7 +25,8 @@ class Loaded:
             note = json.loads(paths.PROGRAM.read_bytes())
             if note["format"] == _FORMAT:
                 fenced = tuple(DeviceRange(*each) for each in note["fenced"])
-                return cls(note["id"], Policy(fenced, note["audit"]))
+                stops = note.get("stops_at_containers", False)
+                return cls(note["id"], Policy(fenced, note["audit"], stops))
         return None
 
     def save(self) -> None:

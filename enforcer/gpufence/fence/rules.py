@@ -1,8 +1,9 @@
 """What the guard's maps hold, and what its program makes of that."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 from ..gpu import Device, Gpu
 from ..model import Lease, State
@@ -15,22 +16,51 @@ class Rule(Enum):
     NOT_IN_LEASE = "not in its lease"
     WATCHED = "its lease is only watched"
     EXEMPT_CGROUP = "exempt cgroup"
+    EXEMPT_CONTAINER = "exempt container"
     EXEMPT_USER = "exempt user"
+    IN_CONTAINER = "no lease, and a user's exemption stops at containers"
     NO_LEASE = "no lease"
+
+    @property
+    def is_exemption(self) -> bool:
+        return self in (Rule.EXEMPT_CGROUP, Rule.EXEMPT_CONTAINER, Rule.EXEMPT_USER)
+
+    @property
+    def is_the_last(self) -> bool:
+        """Whether it is the guard's last rule, which denies unless the mode is audit."""
+        return self in (Rule.IN_CONTAINER, Rule.NO_LEASE)
+
+
+class Opener(NamedTuple):
+    """All that the guard looks at in a process."""
+
+    cgroup_ids: Collection[int]  # its own and those above it
+    uids: Collection[int]  # real and filesystem
+    in_container: bool = False
+    container_ids: Collection[str] = ()
 
 
 @dataclass(frozen=True)
 class Exemptions:
-    """The uids and the cgroups that may open every GPU outside a lease."""
+    """The uids, the cgroups and the containers that may open every GPU outside a lease."""
 
     uids: frozenset[int]
     cgroup_ids: frozenset[int]
+    container_ids: frozenset[str] = frozenset()
+    spared_ids: frozenset[int] = frozenset()  # of containers' cgroups in which the uids still count
+    stop_at_containers: bool = False
 
-    def rule(self, cgroup_ids: Collection[int], uids: Iterable[int]) -> Rule | None:
-        """Which exemption applies to a process with these cgroups, real uid and filesystem uid."""
-        if not self.cgroup_ids.isdisjoint(cgroup_ids):
+    def rule(self, opener: Opener) -> Rule:
+        """Which rule applies to a process that is in no lease."""
+        if not self.cgroup_ids.isdisjoint(opener.cgroup_ids):
             return Rule.EXEMPT_CGROUP
-        return Rule.EXEMPT_USER if self.uids.issuperset(uids) else None
+        if not self.container_ids.isdisjoint(opener.container_ids):
+            return Rule.EXEMPT_CONTAINER
+        if not self.uids.issuperset(opener.uids):
+            return Rule.NO_LEASE
+        is_stopped = opener.in_container and self.stop_at_containers
+        is_spared = not self.spared_ids.isdisjoint(opener.cgroup_ids)
+        return Rule.IN_CONTAINER if is_stopped and not is_spared else Rule.EXEMPT_USER
 
 
 @dataclass(frozen=True)
@@ -55,14 +85,15 @@ class Rules:
         watched = frozenset(c.id for lease in leases if not lease.enforced for c in lease.cgroups)
         return cls(grants, leased, watched, exemptions)
 
-    def rule(self, device: Device, cgroup_ids: Collection[int], uids: Iterable[int]) -> Rule:
+    def rule(self, device: Device, opener: Opener) -> Rule:
+        cgroup_ids = opener.cgroup_ids
         if any((each, *device) in self.grants for each in cgroup_ids):
             return Rule.GRANTED
         if not self.leased.isdisjoint(cgroup_ids):
             return Rule.NOT_IN_LEASE
         if not self.watched.isdisjoint(cgroup_ids):
             return Rule.WATCHED
-        return self.exemptions.rule(cgroup_ids, uids) or Rule.NO_LEASE
+        return self.exemptions.rule(opener)
 
     def grantees(self, gpu: Gpu) -> set[int]:
         """Cgroup ids. A GPU's include those of its instances."""

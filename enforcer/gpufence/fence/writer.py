@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from gpufence_bpf import features, maps
 from gpufence_bpf.program import DeviceRange, Policy
 
-from ..model import Lease
+from ..model import Cgroup, Lease
 from . import Fence, as_node_error, remove_guard
 from .loaded import Loaded
 from .rules import Exemptions, Rules
@@ -17,15 +17,23 @@ class FenceWriter(Fence):
     _loaded: Loaded | None = None
 
     @as_node_error()
-    def arm(self, fenced: Iterable[tuple[int, int, int]], audit: bool) -> None:
+    def arm(
+        self, fenced: Iterable[tuple[int, int, int]], audit: bool, stops_at_containers: bool
+    ) -> None:
         """Attaches and pins the right program. That is cheap if it is already there."""
-        policy = Policy(tuple(DeviceRange(*each) for each in fenced), audit)
+        self._features = self._features or features.detect()
+        ranges = tuple(DeviceRange(*each) for each in fenced)
+        policy = Policy(ranges, audit, stops_at_containers and self.sees_containers)
         if self._loaded == Loaded(self.program_id or 0, policy):
             self._guard.pin()
             return
-        self._features = self._features or features.detect()
         self._loaded = Loaded(self._guard.arm(policy, self._features), policy)
         self._loaded.save()
+
+    @as_node_error()
+    def spare(self, cgroups: Iterable[Cgroup]) -> None:
+        """For the daemon's own container, where NVML is needed before anything else is known."""
+        self._guard.map(maps.SPARED).add(_as_keys(each.id for each in cgroups))
 
     @as_node_error()
     def disarm(self) -> None:
@@ -36,6 +44,7 @@ class FenceWriter(Fence):
     def apply(self, leases: Iterable[Lease], exemptions: Exemptions, only_revoke: bool) -> None:
         """Writes only the difference, so what stays allowed is never denied in between."""
         wanted = Rules.of(list(leases), exemptions)
+        container_ids = (each.encode() for each in exemptions.container_ids)
         # Every step must leave a safe state: a cgroup is marked before it gets its grants, and
         # loses them before its mark.
         steps = [
@@ -43,6 +52,8 @@ class FenceWriter(Fence):
             (self._guard.map(maps.WATCHED), _as_keys(wanted.watched)),
             (self._guard.map(maps.EXEMPT_UIDS), _as_keys(exemptions.uids)),
             (self._guard.map(maps.EXEMPT_CGROUPS), _as_keys(exemptions.cgroup_ids)),
+            (self._guard.map(maps.EXEMPT_CONTAINERS), _as_keys(container_ids)),
+            (self._guard.map(maps.SPARED), _as_keys(exemptions.spared_ids)),
         ]
         grants = self._guard.map(maps.GRANTS)
         granted = grants.keys()
@@ -62,5 +73,5 @@ class FenceWriter(Fence):
         grants.add(wanted.grants - granted)
 
 
-def _as_keys(ids: Iterable[int]) -> set[maps.Key]:
+def _as_keys(ids: Iterable[int | bytes]) -> set[maps.Key]:
     return {(each,) for each in ids}

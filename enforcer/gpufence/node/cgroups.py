@@ -51,6 +51,14 @@ class Hierarchy:
             raise RefusedError(f"there is no cgroup {path}{hint}") from error
         return Cgroup(status.st_ino, "/" + "/".join(parts))
 
+    def down_to(self, path: str) -> list[Cgroup]:
+        """Lists a path's cgroups from the root, as far as they exist and can be opened."""
+        found = []
+        with contextlib.suppress(RefusedError):
+            for each in lineage(path):
+                found.append(self.look_up(each))
+        return found
+
     def path_of(self, cgroup_id: int) -> str | None:
         """None if it is gone, or lies outside our namespace, or the kernel will not say."""
         with contextlib.ExitStack() as stack, contextlib.suppress(OSError, RefusedError):

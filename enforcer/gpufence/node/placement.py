@@ -1,36 +1,13 @@
-"""Where a process runs: in a container, in a cgroup of version 1, or far from a GPU."""
+"""Where a process runs: in a cgroup of version 1, or far from a GPU."""
 
 import contextlib
 import functools
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from ..model import ProcessId
 from . import mounts, processes
-
-_ENGINES = re.compile(
-    r"/(?:docker|libpod|crio|cri-containerd|nerdctl)-[0-9a-f]{12}|/(?:docker|lxc|machine\.slice)/"
-    r"|/(?:kubepods|lxc\.payload|libpod_parent)"
-)
-
-
-def is_in_container(process: ProcessId, cgroup_path: str) -> bool:
-    """A mount namespace alone is no sign: systemd gives one to many services."""
-    if _ENGINES.search(cgroup_path):
-        return True
-    try:
-        ours, its = (os.readlink(f"/proc/{pid}/ns/pid") for pid in ("self", process.pid))
-        return ours != its or _root_of("self") != _root_of(process.pid)
-    except OSError:
-        return False
-
-
-def _root_of(pid: int | str) -> tuple[str, str] | None:
-    """Finds a process's root in its mount table, as the directory may be on a dead mount."""
-    roots = [(each.device, each.root) for each in mounts.table(pid) if each.point == Path("/")]
-    return roots[-1] if roots else None
 
 
 def v1_devices_cgroup(process: ProcessId) -> Path | None:

@@ -33,6 +33,7 @@ class Probe(NamedTuple):
     cgroup: Cgroup
     credentials: Credentials
     v1_devices: Path | None = None  # on a hybrid host, that controller has its say too
+    in_container: bool = False  # it is to have a pid namespace and a root directory of its own
 
 
 def run_all(
@@ -112,6 +113,8 @@ def _report(
             hierarchy.join(probe.cgroup)
             if probe.v1_devices:
                 (probe.v1_devices / "cgroup.procs").write_text("0")
+            if probe.in_container:
+                _become_a_container()
             os.setgroups(ids.groups)
             os.setresgid(*ids.gids[:3])
             with contextlib.suppress(OSError):  # a user namespace may not map it
@@ -125,6 +128,20 @@ def _report(
             print(json.dumps(answer), file=pipe)
     finally:
         os._exit(0)
+
+
+def _become_a_container() -> None:
+    """Only a new process gets the new pid namespace, so this returns in a child."""
+    linux.unshare(linux.CLONE_NEWPID | linux.CLONE_NEWNS)
+    if child := os.fork():
+        os.waitpid(child, 0)
+        os._exit(0)
+    # The new root has nothing but the host's devices, under their usual names.
+    linux.mount("none", Path("/"), flags=linux.MS_REC | linux.MS_PRIVATE)
+    linux.mount("tmpfs", Path("/proc"), "tmpfs")
+    os.mkdir("/proc/dev")
+    linux.mount("/dev", Path("/proc/dev"), flags=linux.MS_BIND | linux.MS_REC)
+    os.chroot("/proc")
 
 
 def _access(device: str) -> int:

@@ -1,11 +1,11 @@
 """What a scan finds in one process, and the holder that this makes of it."""
 
 import errno
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..gpu import Device
 from ..model import Holder, ProcessId
-from ..node import processes
+from ..node import containers, processes
 
 
 @dataclass
@@ -42,6 +42,5 @@ def as_holder(process: ProcessId, found: Found, dying: bool, opaque: bool) -> Ho
         return None
     devices = tuple(sorted(found.devices | found.parked))
     parked = tuple(sorted(found.parked - found.devices))
-    return Holder(
-        process, command, (uids[0], uids[3]), cgroup, devices, dying, opaque, parked=parked
-    )
+    holder = Holder(process, command, (uids[0], uids[3]), cgroup, devices, dying, opaque)
+    return replace(holder, parked=parked, in_container=containers.is_inside(process, cgroup))

@@ -28,6 +28,7 @@ class Job:
     slot: str | None
     cgroup: Cgroup
     id: str | None = None
+    uid: int | None = None  # only for a job in a container, whose cgroup is root's
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,10 @@ class Jobs(Protocol):
     def kill(self, lease: Lease, cgroup: Cgroup) -> list[ProcessId]:
         """Kills a job's processes and no others. Returns those that have yet to die."""
         return kill_all(self.hierarchy, cgroup)
+
+    def runs_container(self, name: str) -> bool:
+        """Whether its name shows a container to be a job's, which no exemption is meant for."""
+        return False
 
     def is_job_cgroup(self, path: str) -> bool:
         """Whether the path shows a cgroup to be a job's, which may be empty while the job runs."""

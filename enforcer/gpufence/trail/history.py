@@ -70,6 +70,7 @@ class Tally:
     jobs: list[str] = field(default_factory=list)  # the latest few
     gpus: list[str] = field(default_factory=list)
     latest: str = ""
+    container: str | None = None  # as exempt_containers would have it
 
 
 def summarise(records: Iterable[Record]) -> list[Tally]:
@@ -79,8 +80,10 @@ def summarise(records: Iterable[Record]) -> list[Tally]:
         if not (what := _what(record)):
             continue
         where = _place(record.get("cgroup")) if what == "denial" else None
+        container = record.get("container") if isinstance(record.get("container"), str) else None
+        where = f"container {container}" if container else where
         key = (what, record.get("enforced") is not False, record.get("user"), where)
-        tally = tallies.setdefault(key, Tally(*key, first=record["time"]))
+        tally = tallies.setdefault(key, Tally(*key, first=record["time"], container=container))
         tally.count += record.get("count", 1)
         tally.last, tally.latest = record["time"], record["message"]
         if (job := record.get("job")) and job not in tally.jobs:

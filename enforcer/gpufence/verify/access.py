@@ -12,12 +12,13 @@ from ..fence.rules import Rule
 from ..findings import Finding, some
 from ..gpu import DeviceFile
 from ..model import Cgroup, ProcessId
-from ..node import placement, probe, processes
+from ..node import containers, placement, probe, processes
 from ..node.members import members
 from ..node.probe import Probe
 from ..node.processes import Credentials
 from . import may_be_narrowed
 from .denying_programs import DenyingPrograms
+from .exemptions import opener
 from .facts import Facts
 from .jobs import Job
 from .report import FOREIGN_DENIAL, Cell, Row, explain
@@ -43,6 +44,8 @@ class Subject:
 def of_process(facts: Facts, process: ProcessId) -> Subject:
     own = _probe_like(facts, process)
     job = facts.job_of(process, own.cgroup.path) or Job()
+    if not job.lease:  # inside a lease it makes no difference
+        own = own._replace(in_container=containers.has_own_pids_and_root(process))
     user = processes.user_name(own.credentials.uids[0])
     return Subject(processes.describe(process), user, job, [own], [process])
 
@@ -81,7 +84,7 @@ def of_outsider(facts: Facts) -> Subject | None:
 
 
 def _probe_like(facts: Facts, process: ProcessId) -> Probe:
-    cgroup = facts.cgroups_down_to(processes.cgroup_path(process))[-1]
+    cgroup = facts.hierarchy.down_to(processes.cgroup_path(process))[-1]
     return Probe(cgroup, processes.credentials(process), placement.v1_devices_cgroup(process))
 
 
@@ -157,16 +160,13 @@ class Access:
             answer = None if subject.not_probed_because else self._answers[each]
             if not isinstance(answer, dict) and not facts.rules:
                 continue
-            ids, uids = (
-                [c.id for c in facts.cgroups_down_to(each.cgroup.path)],
-                each.credentials.uids[::3],
+            caller = opener(
+                facts.hierarchy, each.cgroup.path, each.credentials.uids[::3], each.in_container
             )
             for file, verdicts in found.items():
                 outcome = answer[file.path] if isinstance(answer, dict) else None
                 is_fenced = facts.rules and facts.fences(file.device)
-                rule = (
-                    facts.rules.rule(file.device, ids, uids) if facts.rules and is_fenced else None
-                )
+                rule = facts.rules.rule(file.device, caller) if facts.rules and is_fenced else None
                 can_open, reason = explain(outcome, rule, facts.is_audit)
                 if can_open and facts.rules and not is_fenced:
                     reason = "the guard does not fence it yet"
@@ -185,7 +185,8 @@ class Access:
         if verdict.can_open or verdict.reason == _NARROWED or not job.is_live:
             return False
         # The guard's own denials show in the comparison of grants, and only once.
-        if verdict.rule in (Rule.NOT_IN_LEASE, Rule.NO_LEASE) and verdict.reason != FOREIGN_DENIAL:
+        is_ours = verdict.rule and (verdict.rule.is_the_last or verdict.rule is Rule.NOT_IN_LEASE)
+        if is_ours and verdict.reason != FOREIGN_DENIAL:
             return False
         # Few jobs are in the DRM nodes' groups, and a capability's file is made at first use.
         gpu = self._facts.files[file]
@@ -197,9 +198,9 @@ class Access:
             return False
         if not self._facts.rules:
             return job.given is not None and job.is_live
-        if verdict.rule in (Rule.EXEMPT_CGROUP, Rule.EXEMPT_USER):
+        if verdict.rule and verdict.rule.is_exemption:
             return False
-        is_audited = verdict.rule is Rule.NO_LEASE and self._facts.is_audit
+        is_audited = verdict.rule and verdict.rule.is_the_last and self._facts.is_audit
         return is_asked_about or not (is_audited or verdict.rule is Rule.WATCHED)
 
     def _denial(self, subject: Subject, file: DeviceFile, verdict: _Verdict) -> Finding:

@@ -1,23 +1,23 @@
 """One look at the node, from every side."""
 
 import asyncio
-import contextlib
 from dataclasses import replace
 
 from .. import schedulers, store
-from ..errors import GpufenceError, NodeError, RefusedError, describe
+from ..errors import GpufenceError, NodeError, describe
 from ..fence import kernel
-from ..fence.rules import Exemptions, Rule
+from ..fence.rules import Rule
 from ..findings import Finding
 from ..gpu import Device
 from ..ledger import Ledger
-from ..model import Cgroup, Holder, ProcessId
-from ..node import exemptions, processes
-from ..node.cgroups import Hierarchy, lineage
+from ..model import Holder, ProcessId
+from ..node import processes
+from ..node.cgroups import Hierarchy
 from ..node.nvml import NvmlWorker, Survey
 from ..scan.child import scan_once
 from ..schedulers.api import Admin, Bookings
 from . import files_of, jobs, read_gpus, settings
+from .exemptions import as_configured, opener
 from .jobs import Job
 
 
@@ -45,7 +45,9 @@ class Facts:
         self.guard = _guard_state(self.hierarchy)
         self.rules = self.guard.rules
         self.is_audit = self.guard.loaded.policy.audit if self.guard.loaded else store.is_audit()
-        self.exemptions = self.rules.exemptions if self.rules else self._configured_exemptions()
+        self.exemptions = (
+            self.rules.exemptions if self.rules else as_configured(settings(), self.hierarchy)
+        )
         self.ledger = store.load_ledger() or Ledger()
         # Asking took time, and a job that has ended since is in no ledger.
         self.holders = [each for each in self.holders if processes.is_alive(each.process)]
@@ -68,18 +70,11 @@ class Facts:
         """Whether a process in a job's cgroup is a scheduler's own."""
         return any(each.is_own(process) for each in self._scheduler_jobs)
 
-    def cgroups_down_to(self, path: str) -> list[Cgroup]:
-        """Lists a path's cgroups from the root, as far as they exist and can be opened."""
-        found = []
-        with contextlib.suppress(RefusedError):
-            for each in lineage(path):
-                found.append(self.hierarchy.look_up(each))
-        return found
-
     def exemption(self, holder: Holder) -> Rule | None:
-        return self.exemptions.rule(
-            [c.id for c in self.cgroups_down_to(holder.cgroup)], holder.uids
+        rule = self.exemptions.rule(
+            opener(self.hierarchy, holder.cgroup, holder.uids, holder.in_container)
         )
+        return rule if rule.is_exemption else None
 
     def fences(self, device: Device) -> bool:
         return self.rules is not None and (
@@ -114,12 +109,6 @@ class Facts:
         found = await scan_once(self.gpus)
         names = {uid: processes.user_name(uid) for uid in {each.uids[0] for each in found}}
         self.holders = [replace(each, user=names[each.uids[0]]) for each in found]
-
-    def _configured_exemptions(self) -> Exemptions:
-        configured = settings()
-        cgroups = exemptions.existing_cgroups(self.hierarchy, configured.exempt_cgroups)
-        uids = exemptions.existing_users(configured.exempt_users).values()
-        return Exemptions(frozenset(uids), frozenset(cgroup.id for cgroup in cgroups))
 
 
 def _guard_state(hierarchy: Hierarchy) -> kernel.GuardState:

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from ..fence.rules import Rule
 from ..findings import Finding, note, some
 from ..gpu import DeviceFile, Gpu
 from ..model import Holder, ProcessId
-from ..node import placement, processes
+from ..node import containers, processes
 from ..node.nvml import Process
 from .facts import Facts
 from .hardware import cards
@@ -54,7 +55,8 @@ def _is_instance(gpu: Gpu, parent: Gpu, listed: Process) -> bool:
 def _without_files(process: ProcessId) -> Holder:
     uids, path = processes.credentials(process).uids, processes.cgroup_path(process)
     command, user = processes.command_name(process), processes.user_name(uids[0])
-    return Holder(process, command, (uids[0], uids[3]), path, (), user=user)
+    holder = Holder(process, command, (uids[0], uids[3]), path, (), user=user)
+    return replace(holder, in_container=containers.is_inside(process, path))
 
 
 def judge(facts: Facts, use: Use) -> tuple[Occupant, list[Finding]]:
@@ -78,7 +80,7 @@ def judge(facts: Facts, use: Use) -> tuple[Occupant, list[Finding]]:
         message = f"{who} {where}, holds {gpus}: {rule.value}"
         if any(use.listed[gpu] for gpu in listed):
             return verdict("exempt", Finding("exempt-holder", f"{message}, and computing there"))
-        if (opened or listed) and placement.is_in_container(holder.process, holder.cgroup):
+        if (opened or listed) and holder.in_container and rule is Rule.EXEMPT_USER:
             return verdict("exempt", Finding("exempt-holder", f"{message}, and in a container"))
         return verdict("exempt", note("exempt-holder", message))
     if not opened and not listed:

@@ -10,14 +10,14 @@ from ..errors import GpufenceError, NodeError
 from ..findings import Finding, note, some
 from ..gpu import DeviceFile, Gpu
 from ..node import processes
-from . import access, hardware, holders, jobs, leases, read_gpus
+from . import access, hardware, holders, jobs, leases, near_misses, read_gpus
 from .access import Access, Subject
 from .facts import Facts
 from .holders import Use
 from .report import Report
 
 _SECOND_LOOK_SECONDS = 2
-_LASTING = ("no-guard", "wrong-device-file")
+_LASTING = ("no-guard", "wrong-device-file", "denied-outside-job")
 
 
 def verify_node() -> Report:
@@ -92,6 +92,7 @@ def _look_at_job(name: str) -> Report:
     uses = list(filter(concerns, holders.uses(facts)))
     _fill(report, facts, [access.of_job(facts, job)], uses)
     report.found += (finding for finding, *both in jobs.given_twice(facts.jobs) if job in both)
+    report.found += near_misses.find(job.lease.name) if job.lease else ()
     return report
 
 

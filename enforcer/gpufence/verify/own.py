@@ -10,7 +10,7 @@ from ..findings import Finding, note, some
 from ..model import ProcessId, is_within
 from ..node import probe, processes
 from ..protocol import Reply
-from . import files_of, may_be_narrowed, no_guard, read_gpus
+from . import files_of, may_be_narrowed, near_misses, no_guard, read_gpus
 from .report import Cell, Report, Row, explain
 
 _FROM_OUTSIDE = "only root can probe from outside the job"
@@ -50,6 +50,7 @@ def verify_own(pid: int | None, name: str | None) -> Report:
     why = None if can_probe else _FROM_OUTSIDE
     report.rows = [Row(title, own, user, path, own, cells, why)]
     report.found = _findings(title, grants, lease, cells, path) if grants else []
+    report.found += near_misses.find(name) if name else ()
     return report
 
 

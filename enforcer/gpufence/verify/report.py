@@ -109,7 +109,7 @@ class Report(Outcome):
 
 def explain(outcome: int | None, rule: Rule | None, is_audit: bool) -> tuple[bool, str]:
     """Whether it opens, and why. No outcome means no probe, and no rule no guard."""
-    allowed = rule is not Rule.NOT_IN_LEASE and (rule is not Rule.NO_LEASE or is_audit)
+    allowed = rule is not Rule.NOT_IN_LEASE and (not (rule and rule.is_the_last) or is_audit)
     if outcome not in (None, 0, errno.EPERM):
         return False, f"the device file gives: {os.strerror(outcome or 0)}"
     if allowed and outcome:
@@ -118,4 +118,4 @@ def explain(outcome: int | None, rule: Rule | None, is_audit: bool) -> tuple[boo
         return True, "no guard"
     if outcome == 0 and not allowed:
         return True, f"the kernel allows it, against the guard's maps: {rule.value}"
-    return allowed, "no lease, but audit mode" if allowed and rule is Rule.NO_LEASE else rule.value
+    return allowed, "no lease, but audit mode" if allowed and rule.is_the_last else rule.value

@@ -52,7 +52,7 @@ def show_tenures(
         screen.print(f"The log begins {'at ' + _local(log_begins) if log_begins else 'later'}.")
 
 
-def show_summary(tallies: Sequence[Tally], since: str | None) -> None:
+def show_summary(tallies: Sequence[Tally], since: str | None, fix: str | None) -> None:
     screen = console()
     for what, headings in _HEADINGS.items():
         has_reasons = what in ("refusal", "kill", "quarantine")
@@ -66,6 +66,10 @@ def show_summary(tallies: Sequence[Tally], since: str | None) -> None:
                 screen.print(heading, style="bold")
                 screen.print(rows)
                 screen.print()
+    if fix:
+        screen.print("To exempt containers, keep in this line those that need every GPU, put it")
+        screen.print("in gpufence.toml, and run gpufence reload:")
+        click.echo(f"    {printable(fix)}\n")  # on one line, however long
     if since is None:
         screen.print("There is no audit trail: the daemon has not run here.")
     else:

@@ -17,8 +17,10 @@ from ...node.cgroups import Hierarchy
 from ...schedulers.services import Inventory, State
 from ...timeouts import Backoff, now
 from ..rate_limit import RecordLimit
+from ..watch.containers import ExemptContainers
 from ..watch.users import Users
 from .log import AuditLog
+from .near_misses import NearMisses
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 60, 3600
 _REST_SECONDS = 600
@@ -42,6 +44,7 @@ class _Streak:
 
     path: str | None = None
     lease: Lease | None = None
+    container: str | None = None  # as exempt_containers would have it
     said: set[Device] = field(default_factory=set)
     unsaid: Counter[Device] = field(default_factory=Counter)
     pauses: Backoff = field(
@@ -60,6 +63,7 @@ class DenialLog:
         state: State,
         inventory: Inventory,
         users: Users,
+        containers: ExemptContainers,
         audit_log: AuditLog,
     ) -> None:
         self._hierarchy = hierarchy
@@ -67,7 +71,9 @@ class DenialLog:
         self._state = state
         self._inventory = inventory
         self._users = users
+        self._containers = containers
         self._audit_log = audit_log
+        self.near_misses = NearMisses(state.ledger, users)
         self._counted = self._saved = self._load()
         self._streaks: dict[_Source, _Streak] = {}
         self._rests: dict[_Source, _Streak] = {}  # what is beyond a rate limit
@@ -85,6 +91,8 @@ class DenialLog:
             names = dict(zip(uids, await asyncio.gather(*map(self._name, uids)), strict=True))
             for source, streak, counts in due:
                 user = None if source.uid is None else names[source.uid]
+                if streak.path and not (streak.container or source.in_job):
+                    streak.container = await self._containers.entry_for(streak.path)
                 self._record(source, streak, counts, user)
             self._save()
 
@@ -93,6 +101,7 @@ class DenialLog:
 
     async def _take_counts(self) -> None:
         leases, self._leases = self._leases, {}
+        self.near_misses.forget_ended_jobs()
         self.note_leases()
         current = {denial: count async for denial, count in _in_turns(self._fence.denials())}
         homes: dict[int, str | None] = {}
@@ -116,6 +125,8 @@ class DenialLog:
             source = _Source(denial.cgroup_id, denial.uid, lease is not None, enforced)
             streak = self._streaks.setdefault(source, _Streak(path, lease))
             streak.unsaid[denial.major, denial.minor] += more
+            if not lease:
+                self.near_misses.note(denial, path)
             self._audit_log.count("denials_in_jobs" if lease else "denials_outside_jobs", more)
 
     async def _take_due(self, everything: bool) -> list[tuple[_Source, _Streak, Counter[Device]]]:
@@ -188,6 +199,7 @@ class DenialLog:
             where = "further jobs" if source.in_job else "further cgroups"
         else:
             where = f"cgroup {streak.path}" if streak.path else "a cgroup that is now gone"
+        where = f"container {streak.container}" if streak.container else where
         indices = ", ".join(dict.fromkeys(str(gpu.index) for gpu in gpus))
         what = ", ".join(files) + f" (GPU {indices})" * bool(gpus)
         who = streak.lease or f"{user or 'other users'}, in {where},"
@@ -203,6 +215,7 @@ class DenialLog:
             gpus=trail.of_gpus(gpus),
             files=files,
             cgroup=streak.path,
+            container=streak.container,
             in_job=source.in_job,
             enforced=source.enforced,
             count=counts.total(),

@@ -129,8 +129,10 @@ class Adoption:
         if own:
             await self._queue.attach(own, job.cgroup, has_begun=True, instead_of=recovered)
             return
+        name = None if job.uid is None else await self._users.name(job.uid)
         lease = recovered or await self._watched_lease(job)
-        lease = replace(lease, owner=job.owner, slot=job.slot, job_id=job.id)
+        uid, user = job.uid or lease.uid, name or lease.user
+        lease = replace(lease, owner=job.owner, slot=job.slot, job_id=job.id, uid=uid, user=user)
         self._state.put(replace(lease, origin=self._jobs.name, provisional=True))
 
     async def _watched_lease(self, job: Job) -> Lease:

@@ -241,7 +241,9 @@ class HolderScans:
 
     def _current_basis(self) -> object:
         """Who is exempt, and what is fenced: a newly fenced device may have holders too."""
-        return self._state.exempt_uids, self._state.exempt_cgroups, self._gpus.fenced
+        state = self._state
+        containers = state.exempt_containers, state.config.exempt_users_in_containers
+        return state.exempt_uids, state.exempt_cgroups, containers, self._gpus.fenced
 
     async def _scan_after(self, exit_among: Iterable[ProcessId] | None) -> None:
         if exit_among is not None:

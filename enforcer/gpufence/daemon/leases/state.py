@@ -18,6 +18,7 @@ from ...ledger.obstacles import BlockedError
 from ...ledger.waiters import Admitted, Decision, Due, Ended, Evicting, Refused, Waiter
 from ...ledger.writable import WritableLedger
 from ...model import Cgroup, Gpu, Holder, Lease, ProcessId, Quarantine, State
+from ...node import containers
 from ...node.cgroups import Hierarchy
 from ...node.exemptions import existing_cgroups
 from ...timeouts import now
@@ -55,6 +56,8 @@ class LeaseState:
         self.config = config  # a reload replaces it, so nobody keeps a copy
         self.exempt_uids: frozenset[int] = frozenset()
         self.exempt_cgroups: list[Cgroup] = []
+        self.exempt_containers: frozenset[str] = frozenset()
+        self.spared_containers: frozenset[Cgroup] = frozenset()
         self.failure: str | None = None  # of the last write: while it lasts, nobody gets a lease
         self._fence = fence
         self._hierarchy = hierarchy
@@ -78,8 +81,16 @@ class LeaseState:
         return lease.enforced and self.enforcing
 
     def is_exempt(self, holder: Holder) -> bool:
-        in_cgroup = any(cgroup.contains(holder.cgroup) for cgroup in self.exempt_cgroups)
-        return in_cgroup or self.exempt_uids.issuperset(holder.uids)
+        path = holder.cgroup
+        if any(cgroup.contains(path) for cgroup in self.exempt_cgroups):
+            return True
+        if not holder.in_container:
+            return self.exempt_uids.issuperset(holder.uids)
+        if not self.exempt_containers.isdisjoint(containers.genuine_ids_in(self._hierarchy, path)):
+            return True
+        users_count = self.config.exempt_users_in_containers or not self._fence.sees_containers
+        is_spared = any(cgroup.contains(path) for cgroup in self.spared_containers)
+        return (users_count or is_spared) and self.exempt_uids.issuperset(holder.uids)
 
     # The whole
 
@@ -129,6 +140,11 @@ class LeaseState:
     def exempt(self, uids: frozenset[int]) -> None:
         if uids != self.exempt_uids:
             self.exempt_uids = uids
+            self._changed()
+
+    def note_containers(self, exempt: frozenset[str], spared: frozenset[Cgroup]) -> None:
+        if (exempt, spared) != (self.exempt_containers, self.spared_containers):
+            self.exempt_containers, self.spared_containers = exempt, spared
             self._changed()
 
     # The queue. Its steps are put off by a turn of the loop, so that a crowd shares one.
@@ -305,7 +321,13 @@ class LeaseState:
     def _write(self) -> None:
         """Writes what differs from the last try, so that a failure cannot keep waking us."""
         self.exempt_cgroups = existing_cgroups(self._hierarchy, self.config.exempt_cgroups)
-        exempt = Exemptions(self.exempt_uids, frozenset(each.id for each in self.exempt_cgroups))
+        exempt = Exemptions(
+            self.exempt_uids,
+            frozenset(each.id for each in self.exempt_cgroups),
+            self.exempt_containers,
+            frozenset(each.id for each in self.spared_containers),
+            stop_at_containers=not self.config.exempt_users_in_containers,
+        )
         policy = (self._gpus.fenced, self.config.mode, store.is_disarmed())
         wanted = (list(self._ledger), self._ledger.quarantines, exempt, policy)
         if wanted == self._last_written:
@@ -331,7 +353,8 @@ class LeaseState:
         # The maps are filled before the program is attached, so arming denies no leased job.
         self._fence.apply(self._ledger, exempt, only_revoke)
         if not store.is_disarmed():
-            self._fence.arm(self._gpus.fenced, audit=self.config.mode == "audit")
+            is_audit = self.config.mode == "audit"
+            self._fence.arm(self._gpus.fenced, is_audit, exempt.stop_at_containers)
         # Asked again, because `gpufence disarm` takes no lock: it has to work while we hang.
         if store.is_disarmed():
             self._fence.disarm()

@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 
 from ... import protocol, store, trail
 from ...fence import Fence
+from ...fence.rules import Opener
 from ...model import Gpu, Lease
 from ...node import processes
 from ...protocol import Reply
 from ...scan.child import ScannerChild
 from ...schedulers.api import Caller, Route
 from ...timeouts import wait_for
+from ..audit.denials import DenialLog
 from ..audit.log import AuditLog
 from ..leases.state import LeaseState
 from ..settings import Settings
@@ -30,6 +32,7 @@ class StatusReport:
         gpus: GpuWatch,
         scanner: ScannerChild,
         settings: Settings,
+        denials: DenialLog,
         audit_log: AuditLog,
         other_warnings: Sequence[Callable[[], list[str]]],
     ) -> None:
@@ -39,6 +42,7 @@ class StatusReport:
         self._gpus = gpus
         self._scanner = scanner
         self._settings = settings
+        self._denials = denials
         self._audit_log = audit_log
         self._other_warnings = other_warnings
 
@@ -46,6 +50,7 @@ class StatusReport:
         return [
             Route(protocol.Status, self._status, is_for_everyone=True),
             Route(protocol.OwnGrants, self._own_grants, is_for_everyone=True),
+            Route(protocol.NearMisses, self._near_misses, is_for_everyone=True),
         ]
 
     async def _status(self, _: protocol.Status, caller: Caller) -> Reply:
@@ -82,13 +87,23 @@ class StatusReport:
             each for each in self._ledger.live() if uid == each.uid or each.covers(cgroup_path)
         ):
             files = (file for gpu in self._gpus.last_seen for file in gpu.files)
-            ids = [cgroup.id for cgroup in lease.cgroups]
-            decided = {f.path: rules.rule(f.device, ids, [uid]).name for f in files if rules}
+            opener = Opener([cgroup.id for cgroup in lease.cgroups], [uid])
+            decided = {f.path: rules.rule(f.device, opener).name for f in files if rules}
             leased = [file.path for gpu in lease.gpus for file in gpu.files]
             taken = [str(gpu) for gpu in lease.gpus if self._has_trespasser(gpu)]
             details = {"files": leased, "rules": decided, "held_by_others": taken}
             leases.append(describe_lease(lease) | details)
         return {"armed": rules is not None, "mode": self._state.config.mode, "leases": leases}
+
+    async def _near_misses(self, _: protocol.NearMisses, caller: Caller) -> Reply:
+        await self._denials.report()
+        found = [
+            {"job": lease.name, "user": lease.user, "gpu": str(gpu), "cgroup": path}
+            for lease in self._ledger.live()
+            if caller.uid in (0, lease.uid)
+            for gpu, path in self._denials.near_misses.of(lease)
+        ]
+        return {"near_misses": found}
 
     def _has_trespasser(self, gpu: Gpu) -> bool:
         return any(each.holders for each in self._ledger.quarantines_of(gpu))

@@ -11,6 +11,10 @@ if TYPE_CHECKING:
 NAME = "htcondor"
 # hooks/htcondor has its own copies of these.
 WRAPPER_FILE = "gpufence-htcondor-wrapper"
+DOCKER_WRAPPER_FILE = "gpufence-htcondor-docker"
+SKIP_VARIABLE = (
+    "GPUFENCE_SKIP_OWN_LINES"  # with it, condor_config_val shows the site's own settings
+)
 CRON_OPTION = "--startd-cron"
 SITE_WRAPPER_VARIABLE = "GPUFENCE_SITE_WRAPPER"
 

@@ -15,8 +15,10 @@ from ..api import STAND_IN_HEADER, Admin, Records
 from ..integration import Integration
 from . import (
     CRON_OPTION,
+    DOCKER_WRAPPER_FILE,
     NAME,
     SITE_WRAPPER_VARIABLE,
+    SKIP_VARIABLE,
     WRAPPER_FILE,
     checks,
     integrate,
@@ -38,6 +40,14 @@ if [ -n "${SITE_WRAPPER_VARIABLE}" ]; then
 fi
 exec "$@"
 """
+_DOCKER_STAND_IN = f"""\
+docker=$({SKIP_VARIABLE}=true condor_config_val -subsystem STARTER DOCKER) || exit
+case $docker in
+*/{DOCKER_WRAPPER_FILE}) exit 126 ;;
+"sudo "*) exec /usr/bin/$docker "$@" ;;
+esac
+exec "$docker" "$@"
+"""
 
 
 class HtcondorAdmin(Admin):
@@ -46,7 +56,7 @@ class HtcondorAdmin(Admin):
     name = NAME
     title = "HTCondor"
     reconfigure_command = "condor_reconfig"
-    hook_files = (WRAPPER_FILE,)
+    hook_files = (WRAPPER_FILE, DOCKER_WRAPPER_FILE)
 
     async def read_records(self, hierarchy: Hierarchy, gpus: Sequence[Gpu]) -> Records:
         return Records(await records.read_assignments(HtcondorJobs(hierarchy), gpus))
@@ -80,4 +90,4 @@ class HtcondorAdmin(Admin):
             return True
 
     def stand_in(self, hook: Path) -> str:
-        return STAND_IN_HEADER + _STAND_IN
+        return STAND_IN_HEADER + (_STAND_IN if hook.name == WRAPPER_FILE else _DOCKER_STAND_IN)

@@ -1,6 +1,7 @@
 """Doctor's checks of HTCondor's configuration, as its startd would read it now."""
 
 import asyncio
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from ...errors import SchedulerError
 from ...findings import Finding, note, some
 from ...node import processes
 from ...site import Site
-from . import WRAPPER_FILE, ads, integrate, starters
+from . import DOCKER_WRAPPER_FILE, WRAPPER_FILE, ads, configuration, docker, integrate, starters
 from .configuration import Reader, Settings, run_from_path
 from .startd import Startd
 
@@ -18,7 +19,6 @@ Version = tuple[int, ...]
 
 _INTEGRATE = "gpufence integrate htcondor --write && condor_reconfig"
 _LAST = "gpufence integrate htcondor --write --file FILE   # which `condor_config_val -v {}` names"
-_DOCKER_SLICE = "htcondor_docker.slice"  # a dash would make systemd nest it
 _HOOKS_KEEP_CGROUPS = (24, 8, 1)
 
 
@@ -58,8 +58,9 @@ def check(site: Site) -> Iterator[Finding]:
         fix = "ALLOW_READ = $(ALLOW_READ) $(FULL_HOSTNAME) $(IP_ADDRESS) 127.0.0.1"
         yield Finding("scheduler-silent", f"the startd does not answer root: {error}", fix)
     yield from _unknown_ids(site, slots or [])
-    if slots is None or any(ad.get("hasdocker") for ad in slots):
-        yield from _docker(site, settings)
+    yield from _docker(
+        site, settings, startd, may_run=slots is None or any(ad.get("hasdocker") for ad in slots)
+    )
 
 
 async def _read(startd: Startd | None) -> tuple[Settings, Version]:
@@ -168,38 +169,36 @@ def _gpu_list(settings: Settings) -> Iterator[Finding]:
         )
 
 
-def _docker(site: Site, settings: Settings) -> Iterator[Finding]:
-    command = _for("STARTER", "DOCKER", settings, "/usr/bin/docker").split()
-    if not (site.gpus and command and shutil.which(command[-1])):
+def _docker(
+    site: Site, settings: Settings, startd: Startd | None, may_run: bool
+) -> Iterator[Finding]:
+    if name := configuration.unwrapped_docker(settings):
+        if may_run and site.gpus and shutil.which(settings[name].split()[-1]):
+            message = f"{name} is not gpufence's wrapper, so Docker jobs start without their lease"
+            yield Finding("docker-universe", message, _INTEGRATE)
         return
-    extra = _for("STARTER", "DOCKER_EXTRA_ARGUMENTS", settings)
-    parent = re.search(r"--cgroup-parent[= ]+([^\s\"']+)", extra)
-    cgroup = _cgroup_of(parent[1]) if parent else f"/{_DOCKER_SLICE}"
-    site.awaited_cgroups.add(cgroup)
-    fixes = []
-    if not parent:
-        fixes.append(
-            f"DOCKER_EXTRA_ARGUMENTS = $(DOCKER_EXTRA_ARGUMENTS) --cgroup-parent={cgroup[1:]}"
+    for name in configuration.docker_names(settings):
+        if Path(settings[name]).name == DOCKER_WRAPPER_FILE and not Path(settings[name]).exists():
+            yield Finding(
+                "unreachable-hook", f"{name} is {settings[name]}, which is gone", _INTEGRATE
+            )
+    if startd and site.is_root and configuration.docker_names(settings):
+        path = processes.environment_variable(startd.process, "PATH") or os.defpath
+        if not shutil.which("condor_config_val", path=path):
+            message = (
+                "the Docker wrapper needs condor_config_val, which is not on the startd's PATH"
+            )
+            fix = "add its folder to the PATH that condor_master starts with"
+            yield Finding("docker-universe", message, fix, is_note=not shutil.which("docker"))
+    parents = docker.sites_parents(_for("STARTER", "DOCKER_EXTRA_ARGUMENTS", settings))
+    names = {Path(each).name for each in parents[-1:]}
+    for path in (each for each in site.config.exempt_cgroups if Path(each).name in names):
+        others = [each for each in site.config.exempt_cgroups if each != path]
+        message = (
+            f"Docker jobs run in the exempt cgroup {path}, where one that asks for no GPU can open "
+            "any that Docker gives it; those with GPUs need no exemption"
         )
-    if cgroup not in (each.rstrip("/") for each in site.config.exempt_cgroups):
-        fixes.append(site.exempting_cgroup(cgroup))
-    if fixes:
-        message = "Docker universe jobs get no wrapper and no lease, and so would open no GPU"
-        yield Finding("docker-universe", message, "\n".join(fixes))
-    else:
-        yield note(
-            "docker-universe",
-            f"Docker universe jobs run exempt in {cgroup}: only Docker keeps them to their own "
-            "GPUs, and no handover waits for them",
-        )
-
-
-def _cgroup_of(parent: str) -> str:
-    """systemd reads a-b.slice as a.slice/a-b.slice."""
-    if "/" in parent or not parent.endswith(".slice"):
-        return "/" + parent.strip("/")
-    words = parent.removesuffix(".slice").split("-")
-    return "".join(f"/{'-'.join(words[: at + 1])}.slice" for at in range(len(words)))
+        yield Finding("escapable-exemption", message, site.setting("exempt_cgroups", others))
 
 
 def _unknown_ids(site: Site, slots: list[ads.Ad]) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from gpufence_hooks.tools import run
 
 from ...errors import SchedulerError
 from .. import tools
-from . import WRAPPER_FILE
+from . import DOCKER_WRAPPER_FILE, WRAPPER_FILE
 
 WRAPPER = "USER_JOB_WRAPPER"
 
@@ -73,3 +73,15 @@ def wrapper_flaw(settings: Settings) -> str | None:
         if not is_our_wrapper(value := settings.get(name, "")):
             return f"{name} is {value or 'not set'}"
     return None
+
+
+def docker_names(settings: Settings) -> list[str]:
+    """The names under which DOCKER is set for a starter. An empty one switches Docker off."""
+    names = (name for name in settings if name.split(".")[-1] == "DOCKER" and settings[name])
+    return sorted((name for name in names if not name.startswith("STARTD.")), key=len)
+
+
+def unwrapped_docker(settings: Settings) -> str | None:
+    """The name of a setting by which Docker jobs go round our wrapper."""
+    names = (n for n in docker_names(settings) if n != "DOCKER" or "STARTER.DOCKER" not in settings)
+    return next((name for name in names if Path(settings[name]).name != DOCKER_WRAPPER_FILE), None)

@@ -11,8 +11,25 @@ from ...errors import GpufenceError, SchedulerError
 from .. import integration
 from ..installed import hook_path, why_closed_to_users
 from ..integration import Integration
-from . import CRON_OPTION, SITE_WRAPPER_VARIABLE, WRAPPER_FILE, advert, offline
-from .configuration import WRAPPER, Reader, Settings, is_our_wrapper, run_from_path, wrapper_flaw
+from . import (
+    CRON_OPTION,
+    DOCKER_WRAPPER_FILE,
+    SITE_WRAPPER_VARIABLE,
+    SKIP_VARIABLE,
+    WRAPPER_FILE,
+    advert,
+    offline,
+)
+from .configuration import (
+    WRAPPER,
+    Reader,
+    Settings,
+    docker_names,
+    is_our_wrapper,
+    run_from_path,
+    unwrapped_docker,
+    wrapper_flaw,
+)
 
 FILE_NAME = "99-gpufence"
 
@@ -25,8 +42,6 @@ _CHAIN_VALUE = "ENVIRONMENT_VALUE_FOR_UnAssignedDisk"
 _SCOPE = r"(STARTD\.)?(SLOT(_TYPE_)?\d+[._])?"
 START_NAME = re.compile(f"{_SCOPE}START")
 _OFFLINE = "OFFLINE_MACHINE_RESOURCE_GPUs"
-# With this in its environment, condor_config_val shows the site's own settings.
-_SKIP = "GPUFENCE_SKIP_OWN_LINES"
 _HEADING = "# gpufence: keep these lines after any that set"
 _OWN_LINE = re.compile(r"gpufence|AssignedDisk|\A\s*(#|\Z)", re.I)
 # A value from @=TAG to @TAG, or a line with those that its backslashes join to it.
@@ -101,7 +116,7 @@ def update(file: Path | None, writes: bool) -> Integration:
 
 
 def _site() -> Reader:
-    return Reader(functools.partial(run_from_path, **{_SKIP: "true"}))
+    return Reader(functools.partial(run_from_path, **{SKIP_VARIABLE: "true"}))
 
 
 def _plan(file: Path | None) -> tuple[Integration, dict[Path, str]]:
@@ -144,6 +159,7 @@ def replaced_settings(settings: Settings) -> Iterator[str]:
     """The names of those of our settings that are not in force."""
     if flaw := wrapper_flaw(settings):
         yield flaw.split()[0]
+    yield from filter(None, [unwrapped_docker(settings)])
     joblist = _names_of("STARTD_CRON_JOBLIST", settings)[-1]
     if "GPUFENCE" not in re.split(r"[\s,]+", settings.get(joblist, "").upper()):
         yield joblist
@@ -171,8 +187,8 @@ def without_our_lines(text: str) -> str:
     for line in (found[0] for found in _LOGICAL_LINE.finditer(text)):
         is_ours = is_ours or line.startswith(_HEADING)
         word = "".join(line.lower().split()[:1])
-        has_condition = has_condition or (is_ours and _SKIP in line)
-        is_theirs = is_ours and word in ("if", "elif", "else") and _SKIP not in line
+        has_condition = has_condition or (is_ours and SKIP_VARIABLE in line)
+        is_theirs = is_ours and word in ("if", "elif", "else") and SKIP_VARIABLE not in line
         is_last = (word, depth) == ("endif", 0) if has_condition else offline.MACRO_PREFIX in line
         if not is_ours or is_theirs or not (is_last or _OWN_LINE.search(line)):
             kept.append(line)
@@ -185,18 +201,20 @@ def without_our_lines(text: str) -> str:
 def configuration(wrapper: Path, site: Settings) -> str:
     heading = (
         f"{_HEADING} {WRAPPER}, START,\n"
-        f"# PREEMPT, STARTD_CRON_JOBLIST or {_OFFLINE}.\n"
+        f"# DOCKER, PREEMPT, STARTD_CRON_JOBLIST or {_OFFLINE}.\n"
         "# `gpufence integrate` sets this variable, to read your own settings.\n"
-        f"if ! $ENV({_SKIP}:false)"
+        f"if ! $ENV({SKIP_VARIABLE}:false)"
     )
     sections = (
         _wrapper_lines(wrapper, site),
+        _docker_lines(wrapper, site),
         _cron_lines(wrapper, site),
         _start_lines(site),
         _hold_lines(site),
         _offline_lines(),
     )
-    return f"{heading}\n\n" + "".join("\n".join(lines) + "\n\n" for lines in sections) + "endif\n"
+    body = "".join("\n".join(lines) + "\n\n" for lines in sections if lines)
+    return f"{heading}\n\n{body}endif\n"
 
 
 def _wrapper_lines(wrapper: Path, site: Settings) -> list[str]:
@@ -216,6 +234,15 @@ def _wrapper_lines(wrapper: Path, site: Settings) -> list[str]:
             lines.append(f"{prefix}{_CHAIN_VALUE} = {theirs}".rstrip())
             chained_above = True
     return lines
+
+
+def _docker_lines(wrapper: Path, site: Settings) -> list[str]:
+    names = docker_names(site) if site else ["DOCKER"]
+    comment = (
+        "# Leases a Docker job its GPUs, and then runs the DOCKER that was set before this line."
+    )
+    lines = [f"{name} = {wrapper.with_name(DOCKER_WRAPPER_FILE)}" for name in names]
+    return lines and [comment, *lines]
 
 
 def _cron_lines(wrapper: Path, site: Settings) -> list[str]:

@@ -12,9 +12,10 @@ from ...errors import RefusedError, SchedulerError
 from ...model import Cgroup, Gpu, Identity, Lease, ProcessId
 from ...node import processes
 from ...node.cgroups import Hierarchy
+from ...node.engines import Engines
 from ...node.members import freeze_and_kill
 from ..api import Assignment, Job, Jobs, JobState, Verdict
-from . import NAME, ads, starters
+from . import NAME, ads, docker, starters
 from .startd import Startd
 
 _DEEPEST_JOB_CGROUP = 6
@@ -31,6 +32,7 @@ class HtcondorJobs(Jobs):
     def __init__(self, hierarchy: Hierarchy) -> None:
         self.hierarchy = hierarchy
         self._startds: dict[ProcessId, Startd] = {}
+        self._engines = Engines()
 
     def owner_of(self, process: ProcessId) -> ProcessId | None:
         return starters.starter_above(process)
@@ -38,6 +40,15 @@ class HtcondorJobs(Jobs):
     def kill(self, lease: Lease, cgroup: Cgroup) -> list[ProcessId]:
         """Kills without cgroup.kill, since HTCondor can put the next job into the same cgroup."""
         return freeze_and_kill(self.hierarchy, cgroup, lambda found: self._later(found, lease))
+
+    def runs_container(self, name: str) -> bool:
+        return bool(docker.CONTAINER_NAME.fullmatch(name))
+
+    def is_job_cgroup(self, path: str) -> bool:
+        return docker.is_ours(path)
+
+    def remove_cgroup(self, cgroup: Cgroup) -> bool:
+        return docker.remove(self.hierarchy, cgroup)
 
     def _later(self, present: list[ProcessId], lease: Lease) -> set[ProcessId]:
         """Picks the processes that may be a later job's. Until it begins, that has no orphans."""
@@ -56,14 +67,28 @@ class HtcondorJobs(Jobs):
         path = starters.job_cgroup(processes.cgroup_path(process), slot, self.hierarchy.owner)
         return Job(starter, slot, self.hierarchy.look_up(path))
 
+    def job_behind(self, child: ProcessId, starter: ProcessId) -> Job | None:
+        """Returns the job that a starter's child is in, or whose container it is attached to.
+
+        None means that the container does not run just now. Raises RefusedError if there is no job.
+        """
+        if not (
+            starters.is_client(child, starter)
+            and (name := docker.attached_container(child, starter))
+        ):
+            return self.job_of(child)
+        slot = starters.slot_name(processes.command_line(starter))
+        cgroup = docker.cgroup_of(self.hierarchy, self._engines, name)
+        return cgroup and Job(starter, slot, cgroup, uid=starters.job_uid(starter))
+
     def running(self) -> list[Job]:
-        jobs = []
+        jobs: list[Job] = []
         for starter, children in starters.running_starters().items():
             if (startd := self.startd_of(starter)) is None:
                 continue
             for process in children:
                 try:
-                    jobs.append(self.job_of(process))
+                    jobs += filter(None, [self.job_behind(process, starter)])
                 except (RefusedError, OSError) as error:
                     log.info("not adopting %s: %s", processes.describe(process), error)
             with contextlib.suppress(RefusedError, OSError):
@@ -102,6 +127,12 @@ class HtcondorJobs(Jobs):
         if process in self._startds or starters.is_startd(process):
             return self._startds.get(process) or self._startds.setdefault(process, Startd(process))
         return None
+
+    async def setting_for(self, starter: ProcessId, name: str) -> str:
+        """Reads a setting as that starter does."""
+        if (startd := self.startd_of(starter)) is None:
+            raise RefusedError(f"the starter, pid {starter.pid}, has exited")
+        return await startd.starters_setting(name, starter)
 
     async def assignment(self, job: Job) -> Callable[[Sequence[Gpu]], Assignment]:
         """Asks the startd, and returns a function that finds the job's GPUs among the node's."""

@@ -1,7 +1,9 @@
 """Gets each HTCondor job its lease, whether or not its wrapper asks."""
 
 import asyncio
+import contextlib
 import weakref
+from collections.abc import AsyncIterator
 
 from ... import trail
 from ...background import in_thread
@@ -12,7 +14,7 @@ from ...node.members import members
 from ...trail import Record
 from ..api import Assignment, Job
 from ..services import Daemon
-from . import NAME
+from . import NAME, docker, starters
 from .advertiser import StartdAdvertiser
 from .awaited import AwaitedWrappers
 from .jobs import HtcondorJobs
@@ -35,12 +37,32 @@ class HtcondorLeases:
         """Returns the lease of the job that a wrapper is in."""
         owner = await in_thread(self._jobs.owner_of, caller)
         uid = processes.credentials(caller).uids[0]
+        async with self._request(caller, owner, uid) as about:
+            job = await in_thread(self._jobs.job_of, caller)
+            return await self._lease(job, caller, uid, about)
+
+    async def fence_container(self, caller: ProcessId, driver: str) -> tuple[Lease, docker.Parent]:
+        """Leases a new cgroup, for the container that a starter's Docker client is to create."""
+        starter = await in_thread(starters.that_runs_client, caller)
+        uid = await in_thread(starters.job_uid, starter)
+        async with self._request(caller, starter, uid) as about:
+            slot = starters.slot_name(processes.command_line(starter))
+            extra = await self._jobs.setting_for(starter, "DOCKER_EXTRA_ARGUMENTS")
+            parent = await in_thread(docker.parent_for, starter, slot, driver, extra)
+            async with self._leases.making(parent.path):
+                cgroup = await in_thread(docker.make, self._jobs.hierarchy, parent)
+                return await self._lease(Job(starter, slot, cgroup), caller, uid, about), parent
+
+    @contextlib.asynccontextmanager
+    async def _request(
+        self, caller: ProcessId, owner: ProcessId | None, uid: int
+    ) -> AsyncIterator[Record]:
+        """Records a refusal in this block, with what the block has added to the record."""
         # However often a job asks, it has one scheduler query under way, and gets one lease.
         async with self._locks.setdefault(owner or caller, asyncio.Lock()):
             about: Record = {"uid": uid, "origin": NAME}
             try:
-                job = await in_thread(self._jobs.job_of, caller)
-                lease = await self._lease(job, caller, uid, about)
+                yield about
             except (GpufenceError, OSError) as error:
                 if owner:
                     about["user"] = about.get("user") or await self._daemon.user_name(uid)
@@ -51,8 +73,8 @@ class HtcondorLeases:
                     await self._advertiser.note_refusal(owner, uid, error)
                 raise
         self.awaited_wrappers.remove(owner or caller)
-        self._advertiser.note_success(lease)
-        return lease
+        if lease := self._ledger.owned_by(owner or caller):
+            self._advertiser.note_success(lease)
 
     async def lease_unasked(self, job: Job, uid: int, fences: bool, is_early: bool) -> Lease | None:
         """Leases a job whose wrapper has not asked. Returns its lease if that is new.

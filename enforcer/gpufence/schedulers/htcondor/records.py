@@ -15,14 +15,15 @@ from .jobs import HtcondorJobs
 async def read_assignments(jobs: HtcondorJobs, gpus: Sequence[Gpu]) -> list[Assignment]:
     strays: dict[Lease, list[ProcessId]] = {}
     for starter, children in starters.running_starters().items():
-        with contextlib.suppress(RefusedError, ProcessLookupError):
+        with contextlib.suppress(RefusedError, OSError):
             if children and jobs.startd_of(starter):
                 slot = starters.slot_name(processes.command_line(starter))
-                uid = processes.credentials(children[0]).uids[0]
-                homes = {child: _cgroup_of(jobs, child) for child in children}
+                homes = {child: _cgroup_behind(jobs, child, starter) for child in children}
                 cgroups = tuple(dict.fromkeys(filter(None, homes.values())))
+                own = [child for child in children if not starters.is_client(child, starter)]
+                uid = processes.credentials(own[0]).uids[0] if own else starters.job_uid(starter)
                 job = Lease(slot, NAME, uid, "", (), cgroups, owner=starter, slot=slot)
-                strays[job] = [child for child, cgroup in homes.items() if not cgroup]
+                strays[job] = [child for child in own if not homes[child]]
     states = await jobs.states(list(strays), gpus)
     found = []
     for job in strays:
@@ -39,7 +40,7 @@ async def read_assignments(jobs: HtcondorJobs, gpus: Sequence[Gpu]) -> list[Assi
     return found
 
 
-def _cgroup_of(jobs: HtcondorJobs, process: ProcessId) -> Cgroup | None:
+def _cgroup_behind(jobs: HtcondorJobs, child: ProcessId, starter: ProcessId) -> Cgroup | None:
     with contextlib.suppress(RefusedError, OSError):
-        return jobs.job_of(process).cgroup
+        return job.cgroup if (job := jobs.job_behind(child, starter)) else None
     return None

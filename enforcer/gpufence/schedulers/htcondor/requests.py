@@ -1,8 +1,10 @@
-"""What the wrapper and the cron job ask. Replies are plain text, so they need no JSON parser."""
+"""What the wrappers and the cron job ask. Replies are plain text, so they need no JSON parser."""
 
 from dataclasses import dataclass
 
+from ...errors import ProtocolError
 from ...protocol import Reply, Request
+from .docker import DRIVERS
 
 
 class _PlainRequest(Request):
@@ -26,3 +28,18 @@ class WatchAd(_PlainRequest):
     """From the startd's cron job. The reply never ends: it is the node's ad at each change."""
 
     op = "watch-htcondor-ad"
+
+
+@dataclass(frozen=True)
+class FenceContainer(_PlainRequest):
+    """From the Docker wrapper, which has asked the engine for its cgroup driver."""
+
+    op = "fence-htcondor-container"
+    driver: str
+
+    def __post_init__(self) -> None:
+        if self.driver not in DRIVERS:
+            raise ProtocolError(f"malformed request: the driver must be {' or '.join(DRIVERS)}")
+
+    def encode_reply(self, reply: Reply) -> bytes:
+        return f"options {' '.join(reply['options'])}\n".encode()

@@ -71,9 +71,7 @@ class Startd:
 
     def _address(self) -> str:
         if self._address_file is None or not self._address_file.exists():
-            pairs = itertools.pairwise(processes.command_line(self.process))
-            local_name = next((pair for pair in pairs if pair[0] == "-local-name"), ())
-            question = ("-subsystem", "STARTD", *local_name, "STARTD_ADDRESS_FILE")
+            question = ("-subsystem", "STARTD", *_local_name(self.process), "STARTD_ADDRESS_FILE")
             self._address_file = Path(self._run("condor_config_val", *question).strip())
         try:
             address = self._address_file.read_text(errors="replace").partition("\n")[0].strip()
@@ -83,12 +81,29 @@ class Startd:
             raise SchedulerError(f"cannot find the startd: {self._address_file} holds no address")
         return address
 
-    async def run(self, name: str, *arguments: str) -> str:
-        return await tools.ask(self._run, name, *arguments)
+    async def starters_setting(
+        self, name: str, starter: ProcessId | None = None, **variables: str
+    ) -> str:
+        """Reads one setting as a starter does. It is empty if it is not defined."""
+        question = ("-subsystem", "STARTER", *(_local_name(starter) if starter else ()), name)
+        try:
+            return (await self.run("condor_config_val", *question, **variables)).strip()
+        except SchedulerError as error:
+            if "Not defined" not in str(error):
+                raise
+            return ""
 
-    def _run(self, name: str, *arguments: str) -> str:
+    async def run(self, name: str, *arguments: str, **variables: str) -> str:
+        return await tools.ask(self._run, name, *arguments, **variables)
+
+    def _run(self, name: str, *arguments: str, **variables: str) -> str:
         search = [*os.get_exec_path(), *map(str, self._tool_directories)]
         tool = shutil.which(name, path=os.pathsep.join(search))
         if tool is None:
             raise SchedulerError(f"cannot ask the startd: {name} is not on the daemon's PATH")
-        return run(tool, arguments, self._environment, tools.ANSWER_SECONDS)
+        return run(tool, arguments, self._environment | variables, tools.ANSWER_SECONDS)
+
+
+def _local_name(daemon: ProcessId) -> tuple[str, ...]:
+    pairs = itertools.pairwise(processes.command_line(daemon))
+    return next((pair for pair in pairs if pair[0] == "-local-name"), ())

@@ -11,7 +11,9 @@ from ...errors import RefusedError
 from ...model import ProcessId
 from ...node import processes
 from ...node.cgroups import lineage
-from . import WRAPPER_FILE
+from . import DOCKER_WRAPPER_FILE, WRAPPER_FILE
+
+_WRAPPERS = (WRAPPER_FILE, DOCKER_WRAPPER_FILE)
 
 
 def starter_above(process: ProcessId) -> ProcessId | None:
@@ -20,6 +22,23 @@ def starter_above(process: ProcessId) -> ProcessId | None:
         if _runs(child, "condor_starter") and is_startd(parent):
             return child
     return None
+
+
+def that_runs_client(process: ProcessId) -> ProcessId:
+    """Returns the starter whose Docker client a process is, or raises RefusedError."""
+    starter = starter_above(process)
+    if not (starter and is_client(process, starter)):
+        raise RefusedError(f"pid {process.pid} is not the Docker client of an HTCondor starter")
+    return starter
+
+
+def is_client(process: ProcessId, starter: ProcessId) -> bool:
+    """Whether a starter runs this child for itself. A job's code has the job's uid."""
+    return (
+        next(processes.ancestors(process), None) == starter
+        and processes.cgroup_path(process) == processes.cgroup_path(starter)
+        and processes.credentials(process).uids[0] != job_uid(starter)
+    )
 
 
 def is_startd(process: ProcessId) -> bool:
@@ -39,7 +58,7 @@ def running_starters() -> dict[ProcessId, list[ProcessId]]:
     for process in everyone:
         parent = next(processes.ancestors(process), None)
         program = processes.program(process) if parent in jobs else None
-        if parent and program and program.name == WRAPPER_FILE:
+        if parent and program and program.name in _WRAPPERS:
             del jobs[parent]
         elif parent and program and program.name != "condor_starter":
             jobs[parent].append(process)
@@ -49,7 +68,7 @@ def running_starters() -> dict[ProcessId, list[ProcessId]]:
 def is_before_its_job(process: ProcessId) -> bool:
     """Whether a starter's child is still its copy or the wrapper, and not yet the job."""
     program = processes.program(process)
-    return program is None or program.name in ("condor_starter", WRAPPER_FILE)
+    return program is None or program.name in ("condor_starter", *_WRAPPERS)
 
 
 def has_successor(starter: ProcessId, startd: ProcessId, slot: str) -> bool:

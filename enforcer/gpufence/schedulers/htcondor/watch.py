@@ -16,7 +16,7 @@ from ...background import in_background, in_thread
 from ...coalesce import SharedCall
 from ...errors import GpufenceError, JobEndedError, RefusedError, UnusableGpuError, describe
 from ...ledger.obstacles import BlockedError
-from ...model import Cgroup, Lease, Miss, ProcessId
+from ...model import Cgroup, Lease, Miss, ProcessId, is_within
 from ...node import processes
 from ...node.arrivals import Arrival
 from ...node.members import members
@@ -37,6 +37,7 @@ _WRAPPER_SECONDS = 5  # by when a wrapper, if there is one, has asked
 _YOUNG_SECONDS = 60  # a job that is older has work to lose, and is never sent back
 _SEND_BACK_SECONDS = 15
 _FIX = "run: gpufence integrate htcondor --write"
+_PARENT_FIX = "set it in DOCKER_EXTRA_ARGUMENTS instead"
 
 log = logging.getLogger(__name__)
 
@@ -237,17 +238,29 @@ class HtcondorWatch:
         """A child stays on the list for as long as its job's lease cannot be had."""
         for child in list(known.children):
             try:
-                job = await in_thread(self._jobs.job_of, child)
+                job = await in_thread(self._jobs.job_behind, child, starter)
                 uid = processes.credentials(child).uids[0]
             except (RefusedError, OSError):
                 known.children.discard(child)  # it has exited, or is a plugin outside the job
                 continue
-            with contextlib.suppress(GpufenceError, OSError):
-                if lease := await self._lease(job, known, uid):
-                    self._report(lease, known)
-                    if lease.enforced and processes.seconds_since(child.started) < _YOUNG_SECONDS:
-                        await self._send_back_if_denied(job, lease)
-                known.children.discard(child)
+            if job:  # or else its container is still starting
+                with contextlib.suppress(GpufenceError, OSError):
+                    await self._look_at_job(job, known, job.uid or uid, child)
+                    known.children.discard(child)
+
+    async def _look_at_job(self, job: Job, known: _Starter, uid: int, child: ProcessId) -> None:
+        assert job.owner
+        before = self._ledger.owned_by(job.owner)
+        if lease := await self._lease(job, known, uid):
+            self._report(lease, known, is_container=job.uid is not None)
+        elif job.uid and before and job.cgroup not in before.cgroups:
+            lease = before
+            cause = f"the site's own DOCKER has replaced --cgroup-parent; {_PARENT_FIX}"
+            self._missed.report(lease, Miss.SKIPPED_HOOK, cause)
+        was_fenced = self._daemon.state.enforcing and not known.began_unfenced
+        is_young = processes.seconds_since(child.started) < _YOUNG_SECONDS
+        if lease and is_young and (lease.enforced or (job.uid and was_fenced)):
+            await self._send_back_if_denied(job, lease)
 
     async def _lease(
         self, job: Job, known: _Starter, uid: int, is_early: bool = False
@@ -257,8 +270,11 @@ class HtcondorWatch:
         if known.is_settled or (known.has_had_lease and not self._ledger.owned_by(job.owner)):
             known.is_settled = True
             return None
+        # A container in an exempt cgroup may have opened every GPU already.
+        exempt = (each.rstrip("/") for each in self._daemon.state.config.exempt_cgroups if job.uid)
+        is_open = known.began_unfenced or any(is_within(job.cgroup.path, each) for each in exempt)
         try:
-            lease = await self._leases.lease_unasked(job, uid, not known.began_unfenced, is_early)
+            lease = await self._leases.lease_unasked(job, uid, not is_open, is_early)
         except JobEndedError:
             return None
         except (BlockedError, UnusableGpuError) as error:
@@ -268,11 +284,12 @@ class HtcondorWatch:
         known.is_settled = not self._ledger.owned_by(job.owner)
         return lease
 
-    def _report(self, lease: Lease, known: _Starter) -> None:
+    def _report(self, lease: Lease, known: _Starter, is_container: bool = False) -> None:
         if known.began_unfenced:
             return
-        flaw = next((each.flaw for each in self._wirings.values() if each and each.flaw), None)
-        if flaw:
+        wirings = filter(None, self._wirings.values())
+        flaws = (each.docker_flaw if is_container else each.flaw for each in wirings)
+        if flaw := next(filter(None, flaws), None):
             cause = f"HTCondor's configuration lacks gpufence's lines, for {flaw}; {_FIX}"
             self._missed.report(lease, Miss.MISSING_CONFIGURATION, cause)
         elif known.may_lack_wrapper:

@@ -1,18 +1,20 @@
 """Whether HTCondor's files give each new starter our wrapper. A starter reads them as it starts."""
 
+import contextlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
-from ... import files
+from ... import files, paths
 from ...background import in_thread
 from ...node import processes
 from ...timeouts import now
-from . import configuration
+from . import SKIP_VARIABLE, configuration
 from .startd import Startd
 
 _RETRY_SECONDS = 60
+_SITES_DOCKER = paths.RUN / "htcondor-docker"
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Wiring:
     flaw: str | None  # why jobs do not get the wrapper
     job_parents: frozenset[str]  # the cgroups below which the starters may make their jobs'
     changes: dict[str, int]  # of each file and directory that was read, in nanoseconds
+    docker_flaw: str | None = None  # why Docker jobs do not get theirs
     expires: float = math.inf  # on the daemon's clock
 
     @classmethod
@@ -35,7 +38,11 @@ class Wiring:
         own = PurePosixPath(processes.cgroup_path(startd.process))
         tops = (own, own.parent, PurePosixPath("/")) if base.strip("/") else ()
         parents = frozenset(str(top / base.strip("/")) for top in tops)
-        return cls(configuration.wrapper_flaw(settings), parents, changes)
+        unwrapped = configuration.unwrapped_docker(settings)
+        if configuration.docker_names(settings):
+            await _save_sites_docker(startd)
+        docker_flaw = unwrapped and f"{unwrapped} is {settings[unwrapped]}"
+        return cls(configuration.wrapper_flaw(settings), parents, changes, docker_flaw)
 
     @classmethod
     async def unread(cls, last: "Wiring | None") -> "Wiring":
@@ -53,6 +60,13 @@ class Wiring:
         return max(self.changes.values(), default=0) / 1e9
 
 
-def _change_times(paths: Iterable[str]) -> dict[str, int]:
+async def _save_sites_docker(startd: Startd) -> None:
+    """The Docker wrapper goes by this file while HTCondor's configuration cannot be read."""
+    client = await startd.starters_setting("DOCKER", None, **{SKIP_VARIABLE: "true"})
+    with contextlib.suppress(OSError):
+        files.replace(_SITES_DOCKER, f"{client}\n", 0o644)
+
+
+def _change_times(names: Iterable[str]) -> dict[str, int]:
     """Returns each file's time of change. That can stall on a pool's file server."""
-    return {path: files.changed_at(path) for path in paths}
+    return {path: files.changed_at(path) for path in names}

@@ -1,0 +1,38 @@
+"""Remembers where a job's user was denied that job's GPU, outside the job.
+
+That is how a helper shows that has left the job's cgroup, as after `systemd-run --user`.
+"""
+
+from ...fence import Denial
+from ...ledger import Ledger
+from ...model import Gpu, Identity, Lease
+from ..watch.users import Users
+
+_MOST_PLACES_OF_A_JOB = 8
+
+
+class NearMisses:
+    """Keeps them for as long as the job runs. A place is a cgroup's path, or None if it is gone."""
+
+    def __init__(self, ledger: Ledger, users: Users) -> None:
+        self._ledger = ledger
+        self._users = users
+        self._places: dict[Identity, dict[str | None, Gpu]] = {}
+
+    def note(self, denial: Denial, path: str | None) -> None:
+        owner = self._users.subordinates.owner_of(denial.uid)
+        for lease in self._ledger.live():
+            is_its_user = denial.uid == lease.uid or owner in (lease.user, str(lease.uid))
+            asked = (gpu for gpu in lease.gpus if (denial.major, denial.minor) in gpu.devices)
+            if is_its_user and lease.uid and (gpu := next(asked, None)):
+                places = self._places.setdefault(lease.identity, {})
+                places[path] = gpu
+                if len(places) > _MOST_PLACES_OF_A_JOB:
+                    del places[next(iter(places))]
+
+    def forget_ended_jobs(self) -> None:
+        live = {lease.identity for lease in self._ledger.live()}
+        self._places = {job: each for job, each in self._places.items() if job in live}
+
+    def of(self, lease: Lease) -> list[tuple[Gpu, str | None]]:
+        return [(gpu, path) for path, gpu in self._places.get(lease.identity, {}).items()]
