@@ -27,12 +27,19 @@ build/apptainer/.ready: $(UNPACK) tests/debian/relocate | tools
 	ln -rs $(@D)/etc $(@D)/var $(@D)/usr/lib
 	@touch $@
 
+DOCKER := docker.io docker-cli busybox-static
+build/docker/.ready: $(UNPACK) tests/debian/relocate | tools
+	$(UNPACK) trixie $(@D) $(DOCKER)
+	tests/debian/relocate $(@D) /run/debian-docker
+	@touch $@
+
 SLURM := munge slurm-client slurmctld slurmd
 build/slurm-22/.ready: SUITE := bookworm
 build/slurm-24/.ready: SUITE := trixie
 build/slurm-26/.ready: SUITE := forky
+build/slurm-26/.ready: ALSO := $(DOCKER)
 build/slurm-%/.ready: $(UNPACK) $(MAKE_GUEST) tests/debian/unified.c | tools
-	$(MAKE_GUEST) $(SUITE) $(@D) $(SLURM)
+	$(MAKE_GUEST) $(SUITE) $(@D) $(SLURM) $(ALSO)
 	$(CC) -std=c11 -O2 $(WARNINGS) -U_FORTIFY_SOURCE -shared -fPIC \
 		-o $(@D)/root/usr/lib/unified.so tests/debian/unified.c
 	@touch $@
@@ -48,6 +55,11 @@ build/linux-%/.ready: $(UNPACK) $(MAKE_GUEST) | tools
 
 build/systemd/.ready: $(UNPACK) $(MAKE_GUEST) | tools
 	$(MAKE_GUEST) trixie $(@D) systemd-sysv dbus $(SLURM)
+	@touch $@
+
+build/containers/.ready: $(UNPACK) $(MAKE_GUEST) | tools
+	$(MAKE_GUEST) trixie $(@D) systemd-sysv dbus dbus-user-session libpam-systemd condor \
+		$(DOCKER) podman crun uidmap
 	@touch $@
 
 # No release of Debian has 3.10.

@@ -14,8 +14,10 @@ from . import agent, callers
 BIN = Path(sys.executable).parent
 TESTS = Path(__file__).parent.parent
 GPUFENCE = str(BIN / "gpufence")
-WRAPPER = "/run/hooks/gpufence-htcondor-wrapper"  # a copy: users may not reach the checkout
-PROBE = "/run/hooks/probe"
+HOOKS = "/run/hooks"  # copies: users may not reach the checkout
+WRAPPER = f"{HOOKS}/gpufence-htcondor-wrapper"
+DOCKER_WRAPPER = f"{HOOKS}/gpufence-htcondor-docker"
+PROBE = f"{HOOKS}/probe"
 UIDS = {"alice": 61001, "bob": 61002, "condor": 61003}
 
 # What `gpufence sim --gpus 4` builds, by index.
@@ -306,4 +308,5 @@ def furnish():
         kept = [each for each in path.read_text().splitlines() if each.split(":")[0] not in UIDS]
         path.write_text("\n".join([*kept, *(line.format(*each) for each in UIDS.items()), ""]))
     _write(Path(PROBE), _PROBE_SCRIPT.encode(), 0o755)
-    _write(Path(WRAPPER), (BIN / Path(WRAPPER).name).read_bytes(), 0o755)
+    for wrapper in map(Path, (WRAPPER, DOCKER_WRAPPER)):
+        _write(wrapper, (BIN / wrapper.name).read_bytes(), 0o755)

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import re
 
-from .node import BIN, GPUFENCE, PROBE, TESTS, WRAPPER, Node, opened, until
+from .node import BIN, GPUFENCE, HOOKS, PROBE, TESTS, Node, opened, until
 
 ROOT = "/run/htcondor"
 POOL = "/run/pool"
@@ -157,7 +157,7 @@ class Pool(Node):
 
     def integrate(self):
         lines = self.tool(GPUFENCE, "integrate", "htcondor")
-        lines = lines.replace(str(BIN.resolve() / "gpufence-htcondor-wrapper"), WRAPPER)
+        lines = lines.replace(f"{BIN.resolve()}/", f"{HOOKS}/")
         self.write(OUR_LINES, lines)
 
     def start_condor(self):

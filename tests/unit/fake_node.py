@@ -115,7 +115,7 @@ class FakeKernel:
             raise NodeError("the map is full")
         self.grants |= set() if only_revoke else wanted
 
-    def arm(self, fenced, audit):
+    def arm(self, fenced, audit, stops_at_containers):
         pass
 
     # Admission
