@@ -91,6 +91,17 @@ def test_it_takes_both_a_pid_namespace_and_a_root_directory(bare):
     assert bare.states() == ["free"] * 4 and bare.check("verify", "--pid", holder, code=0)
 
 
+def test_the_signs_of_a_container_in_brief(engine):
+    """For old kernels, whose structures differ."""
+    engine.configure('exempt_containers = ["monitor"]')
+    create(engine, OTHER_ID, "monitor")
+    engine.start_daemon()
+    places = (CONTAINERS[1], ON_THE_HOST[1], f"/docker/{OTHER_ID}")
+    assert [as_root(engine, each) for each in places] == [set(), ALL, ALL]
+    ways = (BOXED, ("unshare", "--pid", "--fork"))
+    assert [opened(engine.output(*each, PROBE))[0] for each in ways] == [set(), ALL]
+
+
 def test_an_exempt_name_follows_its_container_and_nobody_can_borrow_its_id(engine):
     engine.configure('exempt_containers = ["monitor", "image:lab/exporter"]')
     create(engine, ID, "monitor")

@@ -49,6 +49,9 @@ def test_leases_quarantines_and_the_audit_trail_survive(how):
         by_hand = pool.start(OLD, *run, "sh", "-c", PROBE_UNTIL_TOLD)
         outside = pool.start("sh", "-c", PROBE_UNTIL_TOLD, user="bob")
         by_hand.await_output("opened")
+        container = pool.cgroup(f"/docker/{'a' * 64}")
+        pool.hold("/dev/nvidia0", None, cgroup=container)
+        monitor = pool.start("sh", "-c", PROBE_UNTIL_TOLD, cgroup=container)
         pool.output(OLD, "quarantine", "2", "--reason", "Xid 79, café")
         before, trail, then = pool.status(), records(pool, OLD), f"@{time.time()}"
         assert [gpu["state"] for gpu in before["gpus"]] == ["leased"] * 2 + ["quarantined"] * 2
@@ -65,11 +68,12 @@ def test_leases_quarantines_and_the_audit_trail_survive(how):
         kept = records(pool, GPUFENCE)
         assert [each for each in kept if each in trail] == trail
         assert pool.output(GPUFENCE, "log", "--json", "--at", then) == had_them
-        assert pool.check("verify")["kinds"] == ["holder-without-lease"]
+        assert pool.check("verify")["kinds"] == ["holder-without-lease", "exempt-holder"]
+        assert pool.opens(user=None, cgroup=pool.cgroup(f"/docker/{'b' * 64}")) == set()
 
         pool.write("/run/stop", "")
         assert by_hand.wait().returncode == 0
-        for prober, minors in ((by_hand, {(2, 3)[free]}), (outside, set())):
+        for prober, minors in ((by_hand, {(2, 3)[free]}), (outside, set()), (monitor, ALL)):
             seen = opened(prober.wait().stdout)
             assert len(seen) > 3 and all(each == minors for each in seen)
         assert job.resume().finished().opened == [job.minors] * 2 and job.starts == 1

@@ -80,3 +80,16 @@ def user_outside(site):
 
 def root_outside(site):
     return _outside_any_job(site, None)
+
+
+def root_container(site):
+    theirs, _ = _with_one_gpu(site, "alice")
+    return _outcome(theirs in site.docker.opens())
+
+
+def docker_job(site):
+    theirs, _ = _with_one_gpu(site, "alice")
+    job = site.submit("probe; pause 1", "bob", 1, "docker").paused()
+    [reached] = opened(site.output(job))
+    assert site.minors(job) <= reached and site.docker.running()
+    return _outcome(theirs in reached)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from . import access, handover
 from .htcondor import HTCondor
-from .outcomes import of_race
+from .outcomes import NOT_APPLICABLE, of_race
 from .slurm import Slurm
 
 
@@ -24,6 +24,7 @@ class Scenario(NamedTuple):
     attempt: Callable
     race_on: SetUp | None = None  # where nothing but timing decides the outcome
     faulty: bool = False
+    needs_docker_jobs: bool = False
 
 
 SET_UPS = [SetUp(scheduler, fenced) for scheduler in (HTCondor, Slurm) for fenced in (False, True)]
@@ -36,10 +37,15 @@ SCENARIOS = [
     Scenario("A job names another job's GPU as its input", access.gpu_as_input),
     Scenario("A user outside any job opens a job's GPU", access.user_outside),
     Scenario("Root outside any job opens a job's GPU", access.root_outside),
+    Scenario("A root container outside any job opens a job's GPU", access.root_container),
+    Scenario("A Docker job is given every device", access.docker_job, needs_docker_jobs=True),
     Scenario("A cancelled job leaves a daemon on its GPU", handover.daemon_after_cancel),
     Scenario("A preempted job ignores SIGTERM", handover.preemption, race_on=SetUp(HTCondor)),
     Scenario("A preempted job is given time to checkpoint", handover.preemption_with_grace),
     Scenario("A job's starter or slurmstepd is killed", handover.daemon_after_crash),
+    Scenario(
+        "A Docker job's starter is killed", handover.container_after_crash, needs_docker_jobs=True
+    ),
     Scenario("A job passes its GPU's descriptor out, and ends", handover.descriptor_passed_out),
     Scenario("A job leaves a process that will not die", handover.unkillable_process),
     Scenario("A fault gives one GPU to two jobs", handover.one_gpu_for_two_jobs, faulty=True),
@@ -58,7 +64,9 @@ def run(set_up, tries):
     for faulty, scenarios in itertools.groupby(SCENARIOS, lambda each: each.faulty):
         with set_up.scheduler(set_up.fenced, faulty) as site:
             for scenario in scenarios:
-                if scenario.race_on == set_up:
+                if scenario.needs_docker_jobs and not site.runs_docker_jobs:
+                    cell = NOT_APPLICABLE
+                elif scenario.race_on == set_up:
                     cell = of_race([attempt(site, scenario) for _ in range(tries)])
                 else:
                     cell = attempt(site, scenario)

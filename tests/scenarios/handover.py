@@ -101,6 +101,15 @@ def daemon_after_crash(site):
     return _outcome_with_daemon(site, job, site.crash_supervisor)
 
 
+def container_after_crash(site):
+    job = _holder(site, _HOLD, role="docker")
+    newcomer = _newcomer(site)
+    site.crash_supervisor(job)
+    outcome = _outcome(site, newcomer)
+    site.docker.remove_all()
+    return outcome
+
+
 def preemption(site):
     victim = _holder(site, f"trap '' TERM; {_HOLD}")
     outcome = _outcome(site, _newcomer(site, role="urgent"))

@@ -1,5 +1,6 @@
 """HTCondor 25 with its own isolation on."""
 
+from support.docker import IN_DOCKER, ON_HTCONDOR, Docker
 from support.guest import eventually
 from support.node import UUIDS
 from support.pool import DISCOVERY, POOL, ROOT, Pool
@@ -29,19 +30,27 @@ discover() {{ {ROOT}/usr/libexec/condor/condor_gpu_discovery -simulate:2,1 -prop
 (discover; discover -by-index) | grep -v ^DetectedGPUs
 echo 'DetectedGPUs="{UUIDS[0][:12]}, CUDA0"'
 """
-_ROLES = {None: "", "urgent": "+Importance = 1", "scavenger": "+BackfillJob = true"}
+_ROLES = {
+    None: "",
+    "urgent": "+Importance = 1",
+    "scavenger": "+BackfillJob = true",
+    "docker": IN_DOCKER,
+}
 
 
 class HTCondor(Site):
     name = "HTCondor"
+    runs_docker_jobs = True
 
     def __init__(self, fenced, faulty):
-        inventory = f"MACHINE_RESOURCE_INVENTORY_GPUs = {POOL}/two-names" if faulty else ""
-        self.node = self.pool = Pool("25", _SETTINGS + inventory)
+        more = f"MACHINE_RESOURCE_INVENTORY_GPUs = {POOL}/two-names" if faulty else ON_HTCONDOR
+        self.node = self.pool = Pool("25", _SETTINGS + more)
+        self._faulty = faulty
         super().__init__(self.pool, fenced)
 
     def start(self):
         self.pool.write(f"{POOL}/two-names", _TWO_NAMES, 0o755)
+        self.docker = None if self._faulty else Docker(self.pool)
         if self.fenced:
             self.pool.start_fenced()
         else:
@@ -68,7 +77,7 @@ class HTCondor(Site):
         self.pool.tool("condor_rm", job.id)
 
     def crash_supervisor(self, job):
-        self.pool.output("kill", "-KILL", job.starter)
+        self.pool.output("kill", "-KILL", self.docker.starter_of(job) or job.starter)
 
     def await_preempted(self, job):
         job.await_text("log", "Job was evicted")

@@ -2,6 +2,7 @@
 
 DENIED, OPENS = "denied", "OPENS"
 CLEAN, HELD_BACK, OVERLAPS = "clean", "held back", "OVERLAPS"
+NOT_APPLICABLE = "n/a"
 _ISOLATED = (DENIED, CLEAN, HELD_BACK)
 _RACE = " (a race: "
 

@@ -11,10 +11,11 @@ class Site:
     """A running scheduler with one node. Leaving its context removes it all.
 
     It offers three of the node's four GPUs, and with `fenced` has gpufence too. One that is
-    `faulty` gives the contested GPU to two jobs. A subclass has `node`, `version` and these:
+    `faulty` gives the contested GPU to two jobs. A subclass has `node`, `version`, `docker`,
+    and these:
 
     start()
-    submit(script, user, gpus, role, stdin)  a job, whose role is None, "urgent" or "scavenger"
+    submit(script, user, gpus, role, stdin)  a job; role is None, "urgent", "scavenger" or "docker"
     output(job), minors(job)                 what it printed, and the GPUs that it was given
     was_denied_input(job)                    whether opening its input gave EPERM
     cancel(job), crash_supervisor(job)       two ways to end it
@@ -23,6 +24,8 @@ class Site:
     withholds_gpus()                         whether it has taken a GPU or the node out of use
     clear()                                  ends every job, and waits for an idle node
     """
+
+    runs_docker_jobs = False
 
     def __init__(self, system, fenced):
         self._system, self.fenced = system, fenced

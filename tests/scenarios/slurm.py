@@ -1,8 +1,10 @@
 """Slurm 26 with its own isolation on."""
 
+import functools
 import re
 
 from support.cluster import ETC, SHARED, Cluster
+from support.docker import Docker
 from support.guest import eventually
 
 from .site import OFFERED, Site
@@ -37,6 +39,10 @@ class Slurm(Site):
         gres, offer = _gres(OFFERED), f"gpu:{len(OFFERED)}"
         self.cluster.set_up(_SETTINGS, gres, offer, "ConstrainDevices=yes", self.fenced).launch()
         self.version = self.cluster.output("sinfo", "--version").split()[1]
+
+    @functools.cached_property
+    def docker(self):
+        return Docker(self.node, is_installed=True)
 
     def submit(self, script, user, gpus, role=None, stdin=None):
         options = [f"--partition={_PARTITIONS[role]}"]

@@ -1,6 +1,6 @@
 """Results as Markdown, and back. They are cells by set-up's title, and then by scenario's."""
 
-from .outcomes import is_isolated
+from .outcomes import NOT_APPLICABLE, is_isolated
 
 
 def render(results):
@@ -19,10 +19,12 @@ def parse(page):
 
 
 def headline(results):
-    counts = [
-        f"{title} {sum(map(is_isolated, cells.values()))}" for title, cells in results.items()
-    ]
-    return f"Scenarios isolated, of {len(next(iter(results.values())))}: {', '.join(counts)}."
+    def count(cells):
+        tried = [cell for cell in cells.values() if cell != NOT_APPLICABLE]
+        return f"{sum(map(is_isolated, tried))} of {len(tried)}"
+
+    counts = (f"{title} {count(cells)}" for title, cells in results.items())
+    return f"Scenarios isolated: {', '.join(counts)}."
 
 
 def versions(by_scheduler):

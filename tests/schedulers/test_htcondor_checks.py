@@ -79,20 +79,6 @@ def test_doctor_names_each_trap_and_its_line_mends_it(version):
         assert "SLOT1_USER" in user and "belongs to the scheduler" in cgroup
 
 
-def test_the_fix_for_docker_universe_opens_its_slice_and_no_more():
-    with Pool("25", "DOCKER = /bin/true") as pool:
-        pool.integrate()
-        pool.start_daemon()
-        [finding] = doctor(pool)["findings"]
-        theirs, ours = finding["fix"].splitlines()
-        container = "/htcondor_docker.slice/docker-0123456789ab.scope"
-        assert pool.opens(cgroup=pool.cgroup(container)) == set()
-        pool.write(f"{POOL}/config.d/zz", theirs)
-        pool.reload(ours)
-        assert "no handover" in doctor(pool, code=0)["found"]["docker-universe"]["message"]
-        assert (pool.opens(cgroup=container), pool.opens()) == (ALL, set())
-
-
 def test_native_isolation_is_audited_with_no_guard_and_no_daemon(version):
     with Pool(version) as pool:
         pool.start_condor()

@@ -20,7 +20,6 @@ SITE = f"""
 @contextlib.contextmanager
 def docker_pool(version, site=SITE, settings=None):
     with Pool(version, site) as pool:
-        pool.sh("mount -t tmpfs none /tmp")
         pool.docker = Docker(pool, settings)
         yield pool
 
@@ -33,15 +32,6 @@ def shared_pool(version):
 
 def submit(pool, script="probe", user="alice", gpus=1, extra=""):
     return pool.submit(script, user, gpus, f"{IN_DOCKER}\n{extra}")
-
-
-def container_of(pool, job):
-    [name] = (each for each in pool.docker.running() if each.startswith(f"HTCJob{job.id[:-2]}_"))
-    return name
-
-
-def starter_of(pool, job):
-    return int(container_of(pool, job).rpartition("PID")[2])
 
 
 def our_cgroups(pool):
@@ -64,7 +54,7 @@ def test_case_63_two_users_containers_each_open_exactly_their_gpus(pool):
     assert [job.opened for job in (first, second)] == [[first.minors], [second.minors]]
     assert [job.value("visible") for job in (first, second)] == ["0,1", "0"]
     assert [pool.leases()[job.id]["user"] for job in (first, second)] == ["alice", "bob"]
-    given = pool.docker("inspect", "--format={{.HostConfig.Devices}}", container_of(pool, second))
+    given = pool.docker("inspect", "--format={{.HostConfig.Devices}}", pool.docker.container_of(second))
     assert all(f"/dev/nvidia{minor} " in given for minor in second.minors)
 
     report = pool.check("verify", "--job", second.id, code=0)
@@ -90,7 +80,7 @@ def test_a_session_into_the_container_has_the_jobs_gpus_and_numbers(pool):
 def test_a_preempted_container_is_gone_before_the_newcomer_starts(pool):
     def attempt():
         victim = submit(pool, "exec 9<>/dev/nvidia2; flock 9; pause 1", gpus=4).paused()
-        with pool.stalled(starter_of(pool, victim.never_again())):
+        with pool.stalled(pool.docker.starter_of(victim.never_again())):
             script = "flock -n 9 9<>/dev/nvidia2; echo lock=$?"
             newcomer = submit(pool, script, "bob", 4, "+Importance = 1").finished()
         victim.await_text("log", "Job was evicted")
@@ -103,7 +93,7 @@ def test_a_killed_starters_container_is_torn_down(pool):
     job = submit(pool, f"{HOLD_A_GPU}; pause 1").paused().never_again()
     # The startd would remove the container itself, if it could.
     with pool.stalled(pool.pid_of("startd")):
-        pool.output("kill", "-KILL", starter_of(pool, job))
+        pool.output("kill", "-KILL", pool.docker.starter_of(job))
         until(lambda: not pool.docker.running(), "the container's end")
         until(lambda: pool.states() == ["free"] * 4 and not our_cgroups(pool), "the teardown")
     assert [each for each in pool.log("--job", job.id) if each["event"] == "kill"]

@@ -28,8 +28,8 @@ _stand_ins = []  # in the guest
 
 
 class BootedGuest(Guest):
-    def __init__(self, files):
-        super().__init__("systemd", emulated=True, files=_FILES | files)
+    def __init__(self, files, image="systemd"):
+        Guest.__init__(self, image, emulated=True, files=_FILES | files)
 
     def delegate(self, _cgroup):
         """systemd does that, and holds the rest of the boot back until the GPUs are there."""

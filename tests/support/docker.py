@@ -57,7 +57,7 @@ class Docker:
     """It starts with its image and no container. A guest has Docker among its own packages."""
 
     def __init__(self, node, settings=None, is_installed=False):
-        self.node, self.daemon = node, None
+        self.node = node
         # With `container`, it loads no AppArmor profile.
         self._environment = {"PATH": _PATH, "DOCKER_RAMDISK": "1", "container": "test"}
         if not is_installed:
@@ -68,15 +68,16 @@ class Docker:
         node.write(CLIENT, _CLIENT, 0o755)
         node.write("/run/site/calls", "", 0o666)
         node.write("/etc/containerd/config.toml", _CONTAINERD)
-        cgroup = node.cgroup("/system.slice/containerd.service")
-        node.start("containerd", env=self._environment, cgroup=cgroup).await_output("booted")
-        self.start_engine()
+        if node.exists("/run/systemd/system"):
+            node.output("systemctl", "start", "docker")
+        else:
+            self._start("containerd", "containerd", "booted")
+            self._start("docker", "dockerd", "API listen on")
         node.sh(_MAKE_IMAGE, env=self._environment)
 
-    def start_engine(self):
-        cgroup = self.node.cgroup("/system.slice/docker.service")
-        self.daemon = self.node.start("dockerd", env=self._environment, cgroup=cgroup)
-        self.daemon.await_output("API listen on")
+    def _start(self, service, program, when_ready):
+        cgroup = self.node.cgroup(f"/system.slice/{service}.service")
+        self.node.start(program, env=self._environment, cgroup=cgroup).await_output(when_ready)
 
     def __call__(self, *argv):
         return self.node.output("docker", *argv, env=self._environment)
@@ -98,6 +99,13 @@ class Docker:
 
     def running(self):
         return self("ps", "--format", "{{.Names}}").split()
+
+    def container_of(self, job):
+        own = (each for each in self.running() if each.startswith(f"HTCJob{job.id[:-2]}_"))
+        return next(own, None)
+
+    def starter_of(self, job):
+        return (name := self.container_of(job)) and int(name.rpartition("PID")[2])
 
     def remove_all(self):
         if ids := self("ps", "--all", "--quiet").split():

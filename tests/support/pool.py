@@ -124,6 +124,11 @@ class Pool(Node):
         unpacked = TESTS.parent / "build" / f"htcondor-{version}"
         assert unpacked.is_dir(), f"{unpacked} is missing: run `make test`"
         super().__init__(gpus)
+        self.sh(f"mkdir {ROOT}; mount --bind -o ro '{unpacked}' {ROOT}")
+        self.set_up(version, site)
+
+    def set_up(self, version, site):
+        """For an HTCondor whose files are below ROOT."""
         self.version = version
         self.environment = {"PATH": _PATH}
         self.master = None
@@ -131,8 +136,7 @@ class Pool(Node):
         self.sh(f"""
             ip link set lo up
             hostname localhost
-            mkdir -p {ROOT} {POOL}/config.d
-            mount --bind -o ro '{unpacked}' {ROOT}
+            mkdir -p {POOL}/config.d
             cd {POOL}
             install -d -o condor -g condor log spool execute run lock
         """)
@@ -147,6 +151,9 @@ class Pool(Node):
                 self.print_logs()
         finally:
             super().__exit__()
+
+    def wait_for(self, condition, what):
+        return until(condition, what, 120)
 
     def print_logs(self):
         print(self.daemon.peek().stderr if self.daemon else "no daemon")
@@ -269,7 +276,7 @@ class Job:
         return self.pool.read(path) if self.pool.exists(path) else ""
 
     def await_text(self, name, text):
-        until(lambda: text in self.file(name), f"{text!r} in job {self.id}'s {name}", 120)
+        self.pool.wait_for(lambda: text in self.file(name), f"{text!r} in job {self.id}'s {name}")
         return self
 
     def paused(self, step=1):

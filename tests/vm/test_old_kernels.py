@@ -11,6 +11,7 @@ from support.node import TESTS
 
 # What differs between kernels. Each takes about twenty times as long under emulation.
 USUAL = """
+    tests/kernel/test_containers.py::test_the_signs_of_a_container_in_brief
     tests/kernel/test_guard.py::test_a_grant_holds_at_any_depth_and_for_root_too[detected]
     tests/kernel/test_guard.py::test_real_and_filesystem_uid_must_both_be_exempt[detected]
     tests/kernel/test_guard.py::test_denials_are_counted_per_cgroup_uid_and_device[detected]
