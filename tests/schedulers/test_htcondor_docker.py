@@ -54,7 +54,9 @@ def test_case_63_two_users_containers_each_open_exactly_their_gpus(pool):
     assert [job.opened for job in (first, second)] == [[first.minors], [second.minors]]
     assert [job.value("visible") for job in (first, second)] == ["0,1", "0"]
     assert [pool.leases()[job.id]["user"] for job in (first, second)] == ["alice", "bob"]
-    given = pool.docker("inspect", "--format={{.HostConfig.Devices}}", pool.docker.container_of(second))
+    given = pool.docker(
+        "inspect", "--format={{.HostConfig.Devices}}", pool.docker.container_of(second)
+    )
     assert all(f"/dev/nvidia{minor} " in given for minor in second.minors)
 
     report = pool.check("verify", "--job", second.id, code=0)

@@ -65,6 +65,7 @@ class Docker:
             assert (unpacked / ".ready").exists(), f"{unpacked} is missing: run `make test-all`"
             node.sh(f"mkdir {ROOT}; mount --bind -o ro '{unpacked}' {ROOT}")
         node.write("/etc/docker/daemon.json", json.dumps(_SETTINGS | (settings or {})))
+        node.sh("[ -e /dev/nvidia-uvm ] || mknod /dev/nvidia-uvm c 1 3")  # HTCondor passes it
         node.write(CLIENT, _CLIENT, 0o755)
         node.write("/run/site/calls", "", 0o666)
         node.write("/etc/containerd/config.toml", _CONTAINERD)

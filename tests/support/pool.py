@@ -280,7 +280,12 @@ class Job:
         return self
 
     def paused(self, step=1):
-        return self.await_text("out", f"paused {step}")
+        self.pool.wait_for(
+            lambda: f"paused {step}" in self.file("out") or "Job was held" in self.file("log"),
+            f"job {self.id} to pause",
+        )
+        assert f"paused {step}" in self.file("out"), self.file("log")
+        return self
 
     def resume(self, step=1):
         self.pool.write(f"{self.directory}/go-{step}", "")

@@ -1,9 +1,9 @@
-"""Docker with the systemd cgroup driver under HTCondor, podman, and services, under real systemd."""
+"""Under real systemd: Docker's systemd driver with HTCondor, podman, and sandboxed services."""
 
 import pytest
 
 from support.booted import BootedGuest
-from support.docker import EVERY_GPU, IMAGE, IN_DOCKER, ON_HTCONDOR, Docker
+from support.docker import EVERY_GPU, IN_DOCKER, ON_HTCONDOR, Docker
 from support.guest import eventually
 from support.node import ALL, GPUFENCE, PROBE, UIDS, opened
 from support.pool import HOLD_A_GPU, ROOT, Pool
@@ -72,7 +72,9 @@ def docker_jobs(site):
     weights = f"cd /sys/fs/cgroup{own}; cat cpu.weight docker-*/cpu.weight"
     eventually(lambda: len(set(site.sh(weights).split())) == 1, "the container's share of the CPU")
     assert site.read(f"/sys/fs/cgroup{own}/cpu.weight") != "100\n"
-    assert first.resume().finished().opened == [first.minors] * 2 and second.opened == [second.minors]
+    assert first.resume().finished().opened == [first.minors] * 2 and second.opened == [
+        second.minors
+    ]
 
     with site.stalled(site.pid_of("startd")):
         site.output("kill", "-KILL", site.docker.starter_of(second))

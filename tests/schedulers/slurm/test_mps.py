@@ -1,4 +1,4 @@
-"""The manual's recipes for an MPS server. The stand-in opens its GPU as the job's user, and stays."""
+"""The manual's recipes for an MPS server. The stand-in holds its GPU as the job's user."""
 
 from support.guest import eventually
 from support.node import GPUFENCE, PROBE, opened
