@@ -88,6 +88,18 @@ static bool cgroup_is_leased(void)
 	return false;
 }
 
+/*
+ * For a job in a container, sshd can run beside the starter, where no lease applies. It needs
+ * none: it only relays, to a shell that the starter begins in the container.
+ */
+static bool is_ssh_beside_job(char **arguments)
+{
+	for (; *arguments != NULL; arguments++)
+		if (strstr(*arguments, "/.condor_ssh_to_job_") != NULL)
+			return !is_ssh_to_job();
+	return false;
+}
+
 /* sshd clears the environment, and the session's shell reads the job's back from a file. */
 static void tell_ssh_session(char **arguments, const char *variable, const char *value)
 {
@@ -194,7 +206,7 @@ int main(int argc, char **argv)
 		run_cron();
 
 	has_gpus = environment_names_a_gpu() || machine_ad_counts_a_gpu();
-	if (has_gpus || cgroup_is_leased()) {
+	if ((has_gpus && !is_ssh_beside_job(argv)) || cgroup_is_leased()) {
 		const char *reason = fence_job(argv, seconds_to_await_daemon(has_gpus));
 
 		/* Refusing condor_ssh_to_job, which joins a running job, would evict that job. */

@@ -75,3 +75,9 @@ def test_the_recipe_for_an_admins_own_container(bare, docker):
     bare.output(GPUFENCE, "release", "train")
     until(lambda: not docker.running(), "the container's end")
     assert bare.states() == ["free"] * 4
+
+
+def test_a_monitor_that_starts_with_an_engine_whose_root_is_on_its_command_line(node):
+    node.reload('exempt_containers = ["monitor"]')
+    docker = Docker(node, {"data-root": None}, options=["--data-root=/run/elsewhere/docker"])
+    assert (docker.opens("--name=monitor"), docker.opens()) == (ALL, set())

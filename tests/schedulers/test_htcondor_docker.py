@@ -71,12 +71,15 @@ def test_case_63_two_users_containers_each_open_exactly_their_gpus(pool):
 def test_a_session_into_the_container_has_the_jobs_gpus_and_numbers(pool):
     submit(pool, "pause 1", "bob", gpus=2).paused()
     job = submit(pool, "pause 1").paused()
-    show = f"{PROBE}; echo visible=$CUDA_VISIBLE_DEVICES; exit\n"
+    show = f"{PROBE}; echo visible=$CUDA_VISIBLE_DEVICES; sleep 600\n"
     command = ("condor_ssh_to_job", "-auto-retry", job.id)
-    session = pool.start(*command, user="alice", env=pool.environment, stdin=show)
-    output = session.await_output("visible=").stdout
-    assert opened(output) == [job.minors] and "visible=0" in output
-    assert job.resume().finished().starts == 1
+    with pool.stalled(pool.cron_job):
+        pool.stop_daemon()
+        session = pool.start(*command, user="alice", env=pool.environment, stdin=show)
+        output = session.await_output("visible=").stdout
+        pool.start_daemon()
+    assert opened(output) == [job.minors] and "visible=0\n" in output
+    assert pool.check("verify", "--job", job.id, code=0)["can_open"] and job.starts == 1
 
 
 def test_a_preempted_container_is_gone_before_the_newcomer_starts(pool):
@@ -156,7 +159,7 @@ def test_a_rollout_leaves_running_containers_alone(version):
         assert [
             (leases[job.id]["user"], leases[job.id]["enforced"]) for job in (early, audited, fenced)
         ] == ([("alice", False), ("bob", False), ("alice", True)])
-        assert audited.value("visible") == audited.value("assigned").removeprefix("CUDA")
+        assert audited.value("visible") == audited.value("assigned")
         assert [job.resume().finished().opened for job in (early, audited, fenced)] == (
             [[ALL], [ALL], [fenced.minors]]
         )

@@ -25,8 +25,8 @@ _SETTINGS = {
     "storage-driver": "vfs",
     "data-root": "/run/docker-data",
     "group": "condor",
-    "containerd": "/run/containerd/containerd.sock",
 }
+_CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
 # It must leave nothing outside the node, and load no kernel module.
 _CONTAINERD = """
 version = 2
@@ -39,9 +39,10 @@ disabled_plugins = [
 ]
 """
 _PATH = f"{ROOT}/usr/bin:{ROOT}/usr/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
-# A site's own DOCKER. There is no registry to pull from.
+# A site's own DOCKER. There is no registry to pull from, and no terminal for a session.
 _CLIENT = f"""#!/bin/sh
 echo "$*" >>/run/site/calls
+[ "$1 $2" != "exec -ti" ] || {{ shift 2; set -- exec -i "$@"; }}
 [ "$1" = pull ] || PATH={_PATH} exec docker "$@"
 """
 _MAKE_IMAGE = f"""
@@ -49,6 +50,8 @@ _MAKE_IMAGE = f"""
     cd /run/image
     cp "$(command -v busybox)" bin
     for name in $(bin/busybox --list); do [ -e "bin/$name" ] || ln -s busybox "bin/$name"; done
+    cp --parents /usr/bin/flock $(ldd /usr/bin/flock | grep -o '/[^ ]*') .
+    printf '#!/bin/sh\\nexec sh "$@"\\n' >bin/bash; chmod 755 bin/bash  # for condor_ssh_to_job
     tar -c . | docker import - {IMAGE}
 """
 
@@ -56,7 +59,7 @@ _MAKE_IMAGE = f"""
 class Docker:
     """It starts with its image and no container. A guest has Docker among its own packages."""
 
-    def __init__(self, node, settings=None, is_installed=False):
+    def __init__(self, node, settings=None, is_installed=False, options=()):
         self.node = node
         # With `container`, it loads no AppArmor profile.
         self._environment = {"PATH": _PATH, "DOCKER_RAMDISK": "1", "container": "test"}
@@ -64,7 +67,11 @@ class Docker:
             unpacked = TESTS.parent / "build/docker"
             assert (unpacked / ".ready").exists(), f"{unpacked} is missing: run `make test-all`"
             node.sh(f"mkdir {ROOT}; mount --bind -o ro '{unpacked}' {ROOT}")
-        node.write("/etc/docker/daemon.json", json.dumps(_SETTINGS | (settings or {})))
+        settings = _SETTINGS | (settings or {})
+        node.write(
+            "/etc/docker/daemon.json",
+            json.dumps({k: v for k, v in settings.items() if v is not None}),
+        )
         node.sh("[ -e /dev/nvidia-uvm ] || mknod /dev/nvidia-uvm c 1 3")  # HTCondor passes it
         node.write(CLIENT, _CLIENT, 0o755)
         node.write("/run/site/calls", "", 0o666)
@@ -72,13 +79,14 @@ class Docker:
         if node.exists("/run/systemd/system"):
             node.output("systemctl", "start", "docker")
         else:
-            self._start("containerd", "containerd", "booted")
-            self._start("docker", "dockerd", "API listen on")
+            self._start("containerd", "booted", "containerd")
+            options = (f"--containerd={_CONTAINERD_SOCKET}", *options)
+            self._start("docker", "API listen on", "dockerd", *options)
         node.sh(_MAKE_IMAGE, env=self._environment)
 
-    def _start(self, service, program, when_ready):
+    def _start(self, service, when_ready, *argv):
         cgroup = self.node.cgroup(f"/system.slice/{service}.service")
-        self.node.start(program, env=self._environment, cgroup=cgroup).await_output(when_ready)
+        self.node.start(*argv, env=self._environment, cgroup=cgroup).await_output(when_ready)
 
     def __call__(self, *argv):
         return self.node.output("docker", *argv, env=self._environment)

@@ -145,7 +145,7 @@ class Pool(Node):
         self.write("/etc/condor/condor_config", _CONFIGURATION)
         self.write(f"{POOL}/config.d/50-site", site)
 
-    def __exit__(self, failure, *_):
+    def __exit__(self, failure=None, *_):
         try:
             if failure is AssertionError:
                 self.print_logs()

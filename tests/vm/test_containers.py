@@ -15,6 +15,7 @@ FILES = {
         f"/etc/systemd/system/{unit}.d/late.conf": LATE
         for unit in ("condor.service", "containerd.service", "docker.service", "docker.socket")
     },
+    "/etc/systemd/system/docker.socket.d/group.conf": "[Socket]\nSocketGroup=condor\n",
     "/etc/subuid": "alice:200000:65536\n",
     "/etc/subgid": "alice:200000:65536\n",
     "/etc/containers/storage.conf": '[storage]\ndriver = "vfs"\n'
@@ -117,6 +118,6 @@ def test_containers_under_systemd():
             for step in (Site.launch, docker_jobs, root, an_admins_container, helpers_of_a_job):
                 step(site)
         except Exception:
-            print(site.run("journalctl", "--lines=60").stdout)
+            print(site.run("journalctl", "--lines=60", "--output=cat").stdout)
             site.print_logs()
             raise

@@ -7,6 +7,7 @@ no daemon to ask, and a hung engine holds nothing up. Everything here can stall 
 import contextlib
 import itertools
 import json
+import os
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -43,7 +44,7 @@ class Container(NamedTuple):
     def entry(self) -> str:
         """What to write in exempt_containers, so that it still applies after a re-creation."""
         made_up = _MADE_UP_NAME.fullmatch(self.name)
-        is_made_up = made_up and made_up[1] not in self.image
+        is_made_up = made_up and self.image and made_up[1] not in self.image
         return IMAGE_PREFIX + self.repository if is_made_up else self.name
 
     def is_among(self, entries: Collection[str]) -> bool:
@@ -69,8 +70,11 @@ class Engines:
             for folder in root.glob(pattern)
         ]
         of_docker = [folder / name for folder in lists for name in files.names_in(folder)]
-        of_podman = list(_podman_root().glob("*-containers"))
-        self.folders = {*lists, *of_docker, *of_podman}
+        podman_root = _podman_root()
+        of_podman = list(podman_root.glob("*-containers"))
+        # An engine's first run makes its root, and dockerd may name that only as it starts.
+        starts = map(_nearest_folder, (*self._docker_roots, podman_root, Path(_DOCKER_PID)))
+        self.folders = {*lists, *of_docker, *of_podman, *starts}
         paths = [folder / "config.v2.json" for folder in of_docker]
         paths += (path for folder in of_podman for path in folder.glob("*containers.json"))
         self._read = read = {path: self._reread(path) for path in paths}
@@ -137,6 +141,10 @@ def option_values(words: list[str], option: str) -> list[str]:
         for word, following in itertools.pairwise([*words, ""])
         if word.partition("=")[0] == option
     ]
+
+
+def _nearest_folder(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if os.path.isdir(each))
 
 
 def _podman_root() -> Path:

@@ -8,7 +8,7 @@ from ...errors import RefusedError
 from ...model import Cgroup, Gpu, Lease, ProcessId
 from ...node import processes
 from ..api import Assignment
-from . import NAME, starters
+from . import NAME, docker, starters
 from .jobs import HtcondorJobs
 
 
@@ -20,7 +20,10 @@ async def read_assignments(jobs: HtcondorJobs, gpus: Sequence[Gpu]) -> list[Assi
                 slot = starters.slot_name(processes.command_line(starter))
                 homes = {child: _cgroup_behind(jobs, child, starter) for child in children}
                 cgroups = tuple(dict.fromkeys(filter(None, homes.values())))
-                own = [child for child in children if not starters.is_client(child, starter)]
+                # Beside a Docker client there is at most an sshd, which only relays.
+                has_client = any(docker.attached_container(child, starter) for child in children)
+                others = (child for child in children if not starters.is_client(child, starter))
+                own = [child for child in others if homes[child] or not has_client]
                 uid = processes.credentials(own[0]).uids[0] if own else starters.job_uid(starter)
                 job = Lease(slot, NAME, uid, "", (), cgroups, owner=starter, slot=slot)
                 strays[job] = [child for child in own if not homes[child]]

@@ -31,7 +31,7 @@ from .leases import HtcondorLeases
 from .startd import Startd
 from .wiring import Wiring
 
-_FIRST_READING_SECONDS = 2
+_READING_SECONDS = 2
 _LONGEST_PAUSE_SECONDS = 600
 _WRAPPER_SECONDS = 5  # by when a wrapper, if there is one, has asked
 _YOUNG_SECONDS = 60  # a job that is older has work to lose, and is never sent back
@@ -87,9 +87,7 @@ class HtcondorWatch:
             each.began_unfenced |= node_was_open
         self.note_leases()
         if self._wirings:
-            await asyncio.wait(
-                [in_background(self._readings.result())], timeout=_FIRST_READING_SECONDS
-            )
+            await asyncio.wait([in_background(self._readings.result())], timeout=_READING_SECONDS)
 
     async def look(self, arrivals: Sequence[Arrival]) -> None:
         for process, parent, program, _ in arrivals:
@@ -252,6 +250,8 @@ class HtcondorWatch:
         assert job.owner
         before = self._ledger.owned_by(job.owner)
         if lease := await self._lease(job, known, uid):
+            if self._reading:  # it may be about to find the cause
+                await asyncio.wait([self._reading], timeout=_READING_SECONDS)
             self._report(lease, known, is_container=job.uid is not None)
         elif job.uid and before and job.cgroup not in before.cgroups:
             lease = before
