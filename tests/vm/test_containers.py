@@ -22,13 +22,13 @@ FILES = {
     'runroot = "/run/containers/storage"\ngraphroot = "/srv/podman"\n',
 }
 SANDBOXES = [
-    ("PrivatePIDs=yes", "ProtectSystem=strict", "ProtectControlGroups=private", "PrivateTmp=yes"),
+    ("PrivatePIDs=yes", "ProtectSystem=strict", "ProtectControlGroups=yes", "PrivateTmp=yes"),
     ("RootDirectory=/run/empty", "BindReadOnlyPaths=/usr /run/hooks", "PrivateNetwork=yes"),
 ]
 PODMAN_RUN = f"run --rm --network=none {' '.join(EVERY_GPU)}"
 # The first two are what a user tries, and the last is the manual's recipe.
 HELPERS = f"""
-    export HOME=/home/alice XDG_RUNTIME_DIR=/run/user/{UIDS["alice"]}
+    export PATH HOME=/home/alice XDG_RUNTIME_DIR=/run/user/{UIDS["alice"]}
     systemd-run --user --quiet --pipe {PROBE}
     podman {PODMAN_RUN} --rootfs /run/image:O {PROBE}
     podman --cgroup-manager=cgroupfs {PODMAN_RUN} --cgroups=disabled --rootfs /run/image:O {PROBE}
@@ -103,6 +103,8 @@ def an_admins_container(site):
 
 
 def helpers_of_a_job(site):
+    # A user may mount /proc only where one is in full view, and the guest's has stand-ins.
+    site.sh("mkdir /run/proc; mount -t proc proc /run/proc")
     job = site.submit(HELPERS).paused()
     assert job.opened == [set(), set(), job.minors], job.file("err")
     finding = site.check("verify", "--job", job.id, code=1)["found"]["denied-outside-job"]
