@@ -33,7 +33,7 @@ def cluster(booted):
     booted.stop()
     for host in fenced:
         if host.daemon.running:
-            for name in (n for n, each in host.leases().items() if each["origin"] == "grant"):
+            for name in (n for n, each in host.leases().items() if each["origin"] != "slurm"):
                 host.gpufence("release", name)
             host.await_no_lease()
             for gpu in host.status()["gpus"]:  # so that one failure is not the next test's too
