@@ -76,7 +76,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(CC) -std=c11 -O2 $(WARNINGS) -o /dev/null hooks/htcondor/*.c
-	$(CC) -std=c11 -O2 $(WARNINGS) -o /dev/null hooks/htcondor/docker/*.c hooks/htcondor/ask.c hooks/htcondor/link.c
+	$(CC) -std=c11 -O2 $(WARNINGS) -o /dev/null hooks/htcondor/docker/*.c $(addprefix hooks/htcondor/,ask.c link.c mode.c)
 	$(CC) -std=c11 -O2 $(WARNINGS) -c -o /dev/null enforcer/nvml.c
 	$(CC) -std=gnu11 -O2 $(WARNINGS) -Wno-unused-function -c -o /dev/null bpf/shim.c
 

@@ -12,7 +12,10 @@ from setuptools import Command, Extension, setup
 WRAPPERS = {
     "gpufence-htcondor-wrapper": sorted(glob("hooks/htcondor/*.c")),
     "gpufence-htcondor-docker": sorted(
-        [*glob("hooks/htcondor/docker/*.c"), "hooks/htcondor/ask.c", "hooks/htcondor/link.c"]
+        [
+            *glob("hooks/htcondor/docker/*.c"),
+            *(f"hooks/htcondor/{n}.c" for n in ("ask", "link", "mode")),
+        ]
     ),
 }
 WRAPPER_SOURCES = sorted({source for sources in WRAPPERS.values() for source in sources})

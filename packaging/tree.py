@@ -45,7 +45,9 @@ def lay_out(wheel: Path, tree: Path) -> None:
     _libraries(wheel, home)
     [own] = metadata.distributions(name="gpufence", path=[str(home)])
     _programs(tree, home, own)
-    shutil.copytree(home / "gpufence/systemd", tree / "usr/lib/systemd/system")
+    for file in (home / "gpufence/systemd").iterdir():
+        folder = "udev/rules.d" if file.suffix == ".rules" else "systemd/system"
+        put(tree / "usr/lib" / folder / file.name, file.read_text())
     drop_in = tree / "usr/lib/systemd/system/gpufence.service.d/hooks.conf"
     put(drop_in, (SOURCES / "common/hooks.conf").read_text())
     put(tree / "etc/gpufence/gpufence.toml", (SOURCES / "common/gpufence.toml").read_text())

@@ -39,7 +39,8 @@ class Config:
     """The settings. docs/configuration.md explains each."""
 
     mode: str = "enforce"
-    exempt_users: tuple[str, ...] = ("root", "condor", "nvidia-persistenced", "nvidia-dcgm")
+    # nvidia-persistenced runs as nvpd on Debian.
+    exempt_users: tuple[str, ...] = ("root", "condor", "nvidia-persistenced", "nvpd", "nvidia-dcgm")
     exempt_cgroups: tuple[str, ...] = ()
     exempt_containers: tuple[str, ...] = ()
     exempt_users_in_containers: bool = False
@@ -85,7 +86,7 @@ def _list_of(is_valid: Callable[[object], bool]) -> Callable[[object], bool]:
 
 _SECONDS = (_is_seconds, f"a number of seconds from 0 to {MAX_SECONDS}")
 _KEYS: dict[str, tuple[Callable[[object], bool], str]] = {
-    "mode": (lambda value: value in ("enforce", "audit"), '"enforce" or "audit"'),
+    "mode": (lambda value: value in ("enforce", "audit", "off"), '"enforce", "audit" or "off"'),
     "exempt_users": (_list_of(_is_user), 'a list of user names, such as ["root"]'),
     "exempt_cgroups": (
         _list_of(_is_cgroup),
@@ -113,7 +114,7 @@ _KEYS: dict[str, tuple[Callable[[object], bool], str]] = {
 def load(path: Path) -> Config:
     """Returns the defaults if there is no such file."""
     try:
-        return _from_table(_parse(_read(path).decode("utf-8-sig")))
+        return from_table(_parse(_read(path).decode("utf-8-sig")))
     except OSError as error:
         if isinstance(error, FileNotFoundError) and not path.is_symlink():
             return Config()
@@ -127,15 +128,6 @@ def load(path: Path) -> Config:
         raise ConfigError(f"{path}: a number has too many digits") from error
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error
-
-
-def asks_for_audit(path: Path) -> bool:
-    """Whether the file has mode = "audit", whatever else is wrong with it."""
-    try:
-        text = _read(path).decode("utf-8-sig", errors="replace")
-    except ConfigError:
-        return False
-    return bool(re.search(r"""^[ \t\ufeff]*mode\s*=\s*["']audit["']""", text, re.M))
 
 
 def as_table(config: Config) -> dict[str, Any]:
@@ -207,7 +199,7 @@ def _quote(value: object) -> str:
     return f"{text[:_MOST_QUOTED]}...{text[-_MOST_QUOTED:]}"
 
 
-def _from_table(table: Mapping[str, Any]) -> Config:
+def from_table(table: Mapping[str, Any]) -> Config:
     settings = dict(table)
     handover = settings.pop("handover", {})
     if not isinstance(handover, dict):

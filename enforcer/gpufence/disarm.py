@@ -5,6 +5,8 @@ import os
 import select
 from typing import NoReturn
 
+from gpufence_hooks import modes
+
 from . import paths, store, trail
 from .errors import GpufenceError, NodeError
 from .fence import remove_guard
@@ -22,7 +24,7 @@ def disarm() -> tuple[bool, list[Lease]]:
     if os.geteuid() != 0:
         raise NodeError("only root may disarm the guard")
     store.make_run_directory()
-    store.write_mode(store.DISARMED)  # first, or a running daemon would arm it again
+    store.write_mode(modes.DISARMED)  # first, or a running daemon would arm it again
     was_armed = remove_guard()
     with contextlib.suppress(NodeError, OSError):
         thaw_after_crash(Hierarchy.find())
@@ -36,12 +38,14 @@ def disarm() -> tuple[bool, list[Lease]]:
 
 
 def _record() -> None:
-    """Writes from a child that we can leave behind: disarm must return if the log disk hangs."""
+    """Writes from a child that we can leave behind: disarm must return if a disk hangs."""
 
     def append() -> NoReturn:
         os.closerange(0, 3)  # or whoever reads our output would wait for it
         record = trail.new("disarm", "disarmed: nothing is fenced until the daemon next starts", {})
         try:
+            with contextlib.suppress(OSError):
+                store.remember_mode(modes.DISARMED)
             writer.append(paths.AUDIT_LOG, trail.encode(record))
         finally:
             os._exit(0)

@@ -12,13 +12,14 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from gpufence_hooks import modes
+
 from . import client, protocol, store
 from .errors import DaemonDownError, printable
 from .model import Miss, State
 from .protocol import Reply
 from .verify import guard_state
 
-_MODES = ("enforce", "audit", store.DISARMED)
 _COUNTERS = {
     "leases": "Leases granted.",
     "refusals": "Requests refused.",
@@ -41,11 +42,11 @@ def collect() -> list[Metric]:
     if status or (state := guard_state()):
         is_armed = status["armed"] if status else state == "armed"
         found.append(_gauge("guard_armed", "Whether the guard is attached.", is_armed))
-    if mode := store.DISARMED if store.is_disarmed() else status and status["mode"]:
-        modes = GaugeMetricFamily("gpufence_mode", "1 for the mode in force.", labels=["mode"])
-        for each in _MODES:
-            modes.add_metric([each], each == mode)
-        found.append(modes)
+    mode = status["mode"] if status and not store.is_disarmed() else modes.current()
+    family = GaugeMetricFamily("gpufence_mode", "1 for the mode in force.", labels=["mode"])
+    for each in reversed(modes.MILDEST_FIRST):
+        family.add_metric([each], each == mode)
+    found.append(family)
     return [*found, *_state(status), *_totals(status["totals"])] if status else found
 
 
@@ -72,6 +73,8 @@ def _gauge(name: str, meaning: str, value: float) -> Metric:
 
 def _state(status: Reply) -> Iterator[Metric]:
     yield _gauge("warnings", "Warnings in gpufence status.", len(status["warnings"]))
+    meaning = "Whether the configuration has a fault, so that the last good settings are in force."
+    yield _gauge("bad_configuration", meaning, status["bad_configuration"])
     yield _gauge("waiting_requests", "Requests that wait for GPUs.", len(status["waiting"]))
     watched = sum(not lease["enforced"] for lease in status["leases"])
     yield _gauge("watched_leases", "Leases that are only watched.", watched)

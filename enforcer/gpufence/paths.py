@@ -9,7 +9,7 @@ RUN = Path("/run/gpufence")
 SOCKET = RUN / "socket"
 LOCK = RUN / "daemon.pid"
 LEDGER = RUN / "ledger.json"
-MODE = RUN / "mode"  # enforce, audit or disarmed: what hooks need while the daemon is down
+MODE = RUN / "mode"  # what hooks need while the daemon is down
 LEASED_CGROUPS = RUN / "leased-cgroups"  # their ids, for a job that lands in a reused one
 FAILURE = RUN / "failure"  # why the daemon last failed to start
 PROGRAM = RUN / "program.json"  # which program the daemon gave the guard, and what that fences
@@ -20,6 +20,7 @@ RUN_CGROUPS = RUN / "run-cgroups"  # the cgroups that the daemon made, and so mu
 SPARED_CONTAINERS = RUN / "spared-containers.json"  # exempt users are still exempt in these
 
 STATE = Path("/var/lib/gpufence")
+SETTINGS = STATE / "settings.json"  # the last that were in force
 QUARANTINES = STATE / "quarantines.json"  # admins' own, which outlive a reboot
 EXEMPT_USERS = STATE / "exempt-users.json"  # the user directory's last answers
 

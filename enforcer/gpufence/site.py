@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
+from gpufence_hooks import modes
+
 from . import client, config, paths, protocol, store
 from .errors import ConfigError, GpufenceError, NodeError
 from .findings import Finding
@@ -43,6 +45,7 @@ class Site:
         try:
             self.config = config.load(self.config_file)
         except ConfigError as error:
+            self.config = store.load_settings(self.config_file) or self.config
             self.config_fault = str(error)
         self.hierarchy: Hierarchy | None = None
         with contextlib.suppress(NodeError):
@@ -50,9 +53,9 @@ class Site:
 
     @property
     def mode(self) -> str:
-        if store.is_disarmed():
-            return store.DISARMED
-        return str(self.status["mode"]) if self.status else self.config.mode
+        if self.status and not store.is_disarmed():
+            return str(self.status["mode"])
+        return modes.current()
 
     @cached_property
     def gpus(self) -> list[Gpu]:

@@ -1,5 +1,6 @@
 """The files that carry state over a restart of the daemon, and over a reboot."""
 
+import contextlib
 import errno
 import functools
 import hashlib
@@ -10,14 +11,16 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from . import files, paths
-from .errors import GpufenceError
+from gpufence_hooks import modes
+
+from . import config, files, paths
+from .errors import ConfigError, GpufenceError
 from .ledger import Ledger
 from .model import Cgroup, Gpu, Holder, Lease, ProcessId, Quarantine, State
 
 LEDGER_FORMAT = 1
 QUARANTINES_FORMAT = 1
-DISARMED = "disarmed"
+SETTINGS_FORMAT = 1
 
 _UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
@@ -31,8 +34,13 @@ def make_run_directory() -> None:
     paths.RUN.chmod(0o755)  # whatever the umask: jobs must reach the socket
 
 
+def make_state_directory() -> None:
+    paths.STATE.mkdir(parents=True, exist_ok=True)
+    paths.STATE.chmod(0o711)  # hooks that run as a job's user read the mode there
+
+
 def write_mode(mode: str) -> None:
-    if mode != "enforce":
+    if mode != modes.ENFORCE:
         paths.UNFENCED.touch()
     try:
         files.replace(paths.MODE, f"{mode}\n", 0o644)
@@ -46,11 +54,29 @@ def write_mode(mode: str) -> None:
 
 
 def is_disarmed() -> bool:
-    return _read_line(paths.MODE) == DISARMED
+    return _read_line(paths.MODE) == modes.DISARMED
 
 
-def is_audit() -> bool:
-    return _read_line(paths.MODE) == "audit"
+def remember_mode(mode: str) -> None:
+    """For the hooks after a reboot, until the daemon starts."""
+    make_state_directory()
+    if modes.remembered() != mode:
+        files.replace(modes.REMEMBERED, f"{mode}\n", 0o644, durable=True)
+
+
+def save_settings(file: Path, settings: config.Config) -> None:
+    document = {"format": SETTINGS_FORMAT, "file": str(file), "settings": config.as_table(settings)}
+    make_state_directory()
+    files.replace(paths.SETTINGS, f"{json.dumps(document, indent=2)}\n", 0o600, durable=True)
+
+
+def load_settings(file: Path | None = None) -> config.Config | None:
+    """Returns the last good settings, unless they cannot be read or are from another file."""
+    with contextlib.suppress(OSError, ConfigError, *_UNREADABLE):
+        document = json.loads(paths.SETTINGS.read_bytes())
+        if document["format"] == SETTINGS_FORMAT and file in (None, Path(document["file"])):
+            return config.from_table(document["settings"])
+    return None
 
 
 def write_failure(reason: str) -> None:
@@ -109,7 +135,7 @@ def set_ledger_aside() -> Path:
 def save_admin_quarantines(quarantines: Iterable[Quarantine]) -> None:
     records = [{"gpu": asdict(each.gpu), "reason": each.reason} for each in quarantines]
     text = json.dumps({"format": QUARANTINES_FORMAT, "quarantines": records}, indent=2)
-    paths.STATE.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_state_directory()
     files.replace(paths.QUARANTINES, f"{text}\n", 0o600, durable=True)
 
 

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from . import modes
 from .text import printable
 
 RUN = Path("/run/gpufence")
@@ -27,12 +28,8 @@ class OutOfTimeError(LinkError):
 
 
 def is_enforcing() -> bool:
-    """False in audit mode and after disarm, when no job is refused and no node drained."""
-    return _read("mode") not in ("audit", "disarmed")
-
-
-def is_disarmed() -> bool:
-    return _read("mode") == "disarmed"
+    """In any other mode, no job is refused and no node drained."""
+    return modes.current() == modes.ENFORCE
 
 
 def ask(operation: str, patience: float, deadline: float, **fields: object) -> dict[str, Any]:

@@ -11,6 +11,7 @@
 #include <time.h>
 
 #include "link.h"
+#include "mode.h"
 
 enum {
 	SILENCE_SECONDS = 60, /* of a daemon that hangs */

@@ -14,6 +14,7 @@
 #include <time.h>
 
 #include "link.h"
+#include "mode.h"
 
 #define PREFIX "Gpufence"
 #define END_OF_AD "- update:true"
@@ -87,16 +88,14 @@ _Noreturn void run_cron(void)
 
 	prctl(PR_SET_PDEATHSIG, (unsigned long)SIGKILL);
 	for (;; nanosleep(&pause, NULL)) {
-		char problem[LINE_SIZE], mode[32];
+		char problem[LINE_SIZE];
 		bool has_relayed = relay(problem, sizeof(problem));
 
-		read_mode(mode, sizeof(mode));
-		make_inert(mode);
 		make_inert(problem);
 		snprintf(ad, sizeof(ad),
 			 "GpufenceReady = %s\nGpufenceMode = \"%s\"\nGpufenceProblem = \"%s\"\n"
 			 "GpufencePausedUsers = \"\"\n" END_OF_AD,
-			 is_enforcing() ? "false" : "true", mode, problem);
+			 is_enforcing() ? "false" : "true", mode_name(), is_off() ? "" : problem);
 		if (has_relayed || strcmp(ad, last_ad) != 0)
 			publish(strcpy(last_ad, ad));
 	}

@@ -12,8 +12,9 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "mode.h"
+
 #define SOCKET_PATH RUN_DIRECTORY "/socket"
-#define MODE_PATH RUN_DIRECTORY "/mode"
 #define FAILURE_PATH RUN_DIRECTORY "/failure"
 
 enum { UNENFORCED_SECONDS = 7 }; /* an answer is optional then: one heartbeat, and a little */
@@ -42,19 +43,6 @@ bool find_line(const char *path, const char *prefix, char *rest, size_t size)
 	free(line);
 	fclose(file);
 	return found != NULL;
-}
-
-void read_mode(char *mode, size_t size)
-{
-	find_line(MODE_PATH, "", mode, size);
-}
-
-bool is_enforcing(void)
-{
-	char mode[32];
-
-	read_mode(mode, sizeof(mode));
-	return strcmp(mode, "audit") != 0 && strcmp(mode, "disarmed") != 0;
 }
 
 int link_request(struct link *link, const char *operation, const char *fields)

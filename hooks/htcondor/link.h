@@ -14,11 +14,6 @@ const char *after_prefix(const char *text, const char *prefix);
 /* Copies the rest of a file's first line that starts with the prefix; nothing if there is none. */
 bool find_line(const char *path, const char *prefix, char *rest, size_t size);
 
-void read_mode(char *mode, size_t size);
-
-/* In audit mode, and after disarm, no job is refused. */
-bool is_enforcing(void);
-
 struct link {
 	int fd;
 	size_t length; /* of what has been read and not yet returned */

@@ -20,6 +20,7 @@
 #include "cron.h"
 #include "hold.h"
 #include "link.h"
+#include "mode.h"
 
 #define LEASED_CGROUPS_PATH RUN_DIRECTORY "/leased-cgroups"
 #define CGROUP_MOUNT "/sys/fs/cgroup" /* HTCondor knows no other */
@@ -206,7 +207,7 @@ int main(int argc, char **argv)
 		run_cron();
 
 	has_gpus = environment_names_a_gpu() || machine_ad_counts_a_gpu();
-	if ((has_gpus && !is_ssh_beside_job(argv)) || cgroup_is_leased()) {
+	if (((has_gpus && !is_ssh_beside_job(argv)) || cgroup_is_leased()) && !is_off()) {
 		const char *reason = fence_job(argv, seconds_to_await_daemon(has_gpus));
 
 		/* Refusing condor_ssh_to_job, which joins a running job, would evict that job. */

@@ -2,17 +2,23 @@ groups:
   - name: gpufence
     rules:
       - alert: GpufenceGuardMissing
-        expr: gpufence_guard_armed == 0
+        expr: gpufence_guard_armed == 0 unless on(instance) gpufence_mode{mode="off"} == 1
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "Every user can open every GPU on {{ $labels.instance }}. Run gpufence doctor."
       - alert: GpufenceDaemonDown
-        expr: gpufence_daemon_up == 0
+        expr: gpufence_daemon_up == 0 unless on(instance) gpufence_mode{mode="off"} == 1
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "No GPU job can start on {{ $labels.instance }}. Run gpufence doctor."
+      - alert: GpufenceBadConfiguration
+        expr: gpufence_bad_configuration == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} runs on its last good settings. Run gpufence doctor."
       - alert: GpufenceGpuQuarantined
         expr: gpufence_gpu_state{state="quarantined"} == 1
         for: 15m

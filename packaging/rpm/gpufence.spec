@@ -53,6 +53,7 @@ fi
 /usr/bin/gpufence
 /usr/lib/gpufence
 /usr/lib/systemd/system/gpufence*
+/usr/lib/udev/rules.d/60-gpufence.rules
 /usr/share/bash-completion/completions/gpufence
 /usr/share/fish/vendor_completions.d/gpufence.fish
 /usr/share/zsh/site-functions/_gpufence

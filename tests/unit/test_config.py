@@ -26,7 +26,7 @@ def read(tmp_path):
 
 
 def test_the_defaults(tmp_path, read):
-    users = ("root", "condor", "nvidia-persistenced", "nvidia-dcgm")
+    users = ("root", "condor", "nvidia-persistenced", "nvpd", "nvidia-dcgm")
     assert load(tmp_path / "absent") == read("") == Config("enforce", users, (), "index", 30, None)
 
 

@@ -23,7 +23,7 @@ def service() -> None:
 @service.command(cls=Command)
 @json_option
 def install(as_json: bool) -> None:
-    """Write the units into /etc/systemd/system.
+    """Write the units into /etc/systemd/system, and the udev rules.
 
     It enables and starts nothing.
     """
@@ -50,7 +50,7 @@ def remove(as_json: bool) -> None:
     removed = list(map(str, units.remove()))
     answer(as_json, {"units": removed}, [*(f"Deleted {p}" for p in removed), "Nothing is fenced."])
     if removal.hooks_in_use():
-        warn("take gpufence's lines out of the scheduler before you uninstall it or reboot")
+        warn("take gpufence's lines out of the scheduler before you uninstall it")
 
 
 @click.command(cls=Command, hidden=True)

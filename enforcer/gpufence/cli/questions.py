@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
+from gpufence_hooks import modes
+
 from .. import client, protocol
 from ..errors import DaemonDownError, GpufenceError
 from .common import complete_lease, json_option, print_json
@@ -24,6 +26,8 @@ def _ask_status() -> protocol.Reply:
     except DaemonDownError as error:
         from ..verify import guard_state
 
+        if modes.current() == modes.OFF:
+            raise DaemonDownError("the mode is off, and the daemon is not running") from error
         state = guard_state()
         raise DaemonDownError(f"the guard is {state}; {error}" if state else str(error)) from error
 

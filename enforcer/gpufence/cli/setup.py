@@ -1,12 +1,13 @@
 """Commands that set a node up, and switch gpufence on and off."""
 
+import os
 import sys
 from pathlib import Path
 
 import click
 
 from .. import client, paths, protocol, schedulers
-from ..errors import warn
+from ..errors import DaemonDownError, warn
 from .common import answer, json_option, print_json, tell_schedulers
 from .failures import Command
 
@@ -15,7 +16,7 @@ from .failures import Command
 @click.option(
     "--config",
     "file",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=click.Path(dir_okay=False, path_type=Path),
     help=f"Read this file instead of {paths.CONFIG}.",
 )
 @click.option("--check", is_flag=True, help="Print the settings as JSON, and start nothing.")
@@ -26,8 +27,10 @@ def daemon(file: Path | None, check: bool) -> None:
     """
     import logging
 
-    from .. import config
+    from .. import config, store
 
+    if file and not file.exists() and (check or not store.load_settings(file.absolute())):
+        raise click.BadParameter(f"File '{file}' does not exist.", param_hint="'--config'")
     if check:
         print_json(config.as_table(config.load(file or paths.CONFIG)))
         return
@@ -47,14 +50,42 @@ def daemon(file: Path | None, check: bool) -> None:
 def reload(as_json: bool) -> None:
     """Have the daemon read its configuration again.
 
-    It returns once the new settings are in force. A file with a fault changes nothing.
+    It returns once the new settings are in force. A file with a fault changes nothing. A switch to
+    mode "audit" or "off" needs no daemon.
     """
-    reply = client.ask(protocol.Reload())
+    try:
+        reply = client.ask(protocol.Reload())
+    except DaemonDownError as error:
+        reply = _reload_without_daemon(error)
     lines = [f"Now: {each}" for each in reply["changes"]] or [f"{reply['file']} has no change."]
     answer(as_json, reply, lines)
     for warning in reply["warnings"]:
         warn(warning)
     tell_schedulers()
+
+
+def _reload_without_daemon(silence: DaemonDownError) -> protocol.Reply:
+    from .. import config
+    from ..daemon import unattended
+
+    if os.geteuid() != 0 or not (done := unattended.reload()):
+        raise silence
+    settings, is_armed = done
+    for admin in schedulers.all_admins():
+        admin.after_disarm()
+    warnings = [str(silence)] if settings.mode == "audit" else []
+    if is_armed and settings.mode == "off":
+        warnings.append("the guard stays for the fenced jobs; reload again when they have ended")
+    changes = [config.as_line("mode", settings.mode)]
+    return {"file": str(paths.CONFIG), "changes": changes, "warnings": warnings}
+
+
+@click.command(cls=Command, hidden=True)
+def refence() -> None:
+    """For udev: fence the devices that have appeared."""
+    from ..daemon import unattended
+
+    unattended.refence()
 
 
 @click.command(cls=Command)

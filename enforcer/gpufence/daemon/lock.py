@@ -10,6 +10,10 @@ from .. import paths
 from ..errors import NodeError
 
 
+class AnotherDaemonError(NodeError):
+    """The lock is taken."""
+
+
 @contextlib.contextmanager
 def only_daemon() -> Iterator[None]:
     # Closed to users, who could otherwise hold the lock.
@@ -18,7 +22,8 @@ def only_daemon() -> Iterator[None]:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         other = os.read(lock, 32).decode().strip()
-        raise NodeError(f"another daemon is already running (pid {other})") from None
+        os.close(lock)
+        raise AnotherDaemonError(f"another daemon is already running (pid {other})") from None
     # Written over the last pid, which needs no room on a full disk.
     os.ftruncate(lock, os.write(lock, f"{os.getpid()}\n".encode()))
     try:

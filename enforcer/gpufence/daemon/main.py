@@ -9,10 +9,11 @@ import signal
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from gpufence_hooks import modes
+
 from .. import files, paths, schedulers, store
 from ..background import in_background, in_thread, logging_errors
-from ..config import Config, asks_for_audit
-from ..config import load as load_config
+from ..config import Config
 from ..errors import ConfigError, GpufenceError, NodeError, describe
 from ..fence.writer import FenceWriter
 from ..ledger import Ledger
@@ -24,6 +25,7 @@ from ..node.gpu_memory import GpuMemory
 from ..scan.child import ScannerChild
 from ..schedulers.api import Hooks
 from ..schedulers.services import Daemon
+from . import last_good, unattended
 from .audit.denials import DenialLog
 from .audit.log import AuditLog
 from .audit.missed_jobs import MissedJobs
@@ -76,22 +78,24 @@ def run(config_file: Path) -> None:
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         paths.SOCKET.unlink(missing_ok=True)
+        manager, before, config = ServiceManager(), modes.current(), None
         try:
-            config = load_config(config_file)
-            store.write_mode(config.mode)
+            config, fault = last_good.for_start(config_file)
+            if fault:
+                log.error("%s; starting with the last good settings instead", fault)
             with contextlib.suppress(asyncio.CancelledError):
-                asyncio.run(_serve(config, config_file))
+                asyncio.run(_serve(config, config_file, before, manager))
         except (GpufenceError, OSError) as error:
             with contextlib.suppress(OSError):
                 store.write_failure(describe(error))  # for the log of each job that is refused
-                # A typo beside it must not have a node in audit mode refuse jobs after a reboot.
-                if not paths.MODE.exists() and asks_for_audit(config_file):
-                    store.write_mode("audit")
             raise
+        finally:
+            if not manager.is_ready:
+                unattended.after_failed_start(before, config_file, config)
 
 
-async def _serve(config: Config, config_file: Path) -> None:
-    manager, start = ServiceManager(), asyncio.current_task()
+async def _serve(config: Config, config_file: Path, before: str, manager: ServiceManager) -> None:
+    start = asyncio.current_task()
     assert start
     for number in _STOP_SIGNALS:  # the start can wait long for the driver
         asyncio.get_running_loop().add_signal_handler(number, start.cancel)
@@ -103,7 +107,7 @@ async def _serve(config: Config, config_file: Path) -> None:
     stored = await recover_ledger(hierarchy, fence, gpus, users)
     parts = _Parts(config, config_file, hierarchy, fence, gpus, users, stored)
     try:
-        await parts.serve(manager)
+        await parts.serve(manager, before)
     finally:
         parts.audit_log.writer.flush()
 
@@ -203,14 +207,15 @@ class _Parts:
         for hooks in self.hooks:
             hooks.on_change()
 
-    async def serve(self, manager: ServiceManager) -> None:
+    async def serve(self, manager: ServiceManager, before: str) -> None:
+        """`before` is the mode that the hooks have gone by until now."""
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self.scanner.stop)
             stack.push_async_callback(self.gpu_memory.stop)
             stack.push_async_callback(self.gpus.aclose)
             node_was_open = not self.fence.armed or paths.UNFENCED.exists()
-            await self.settings.start(node_was_open, self.after_change)
+            await self.settings.start(before, node_was_open, self.after_change)
             paths.FAILURE.unlink(missing_ok=True)
             for number in _STOP_SIGNALS:
                 loop.add_signal_handler(number, stop.set)
@@ -224,6 +229,7 @@ class _Parts:
             ticks: list[Callable[[], Awaitable[None]]] = [self._tick, self.settings.follow_users]
             ticks += (
                 self.settings.follow_containers,
+                self.settings.remember,
                 self.denials.report,
                 self.gpus.tick,
                 self.scans.tick,
@@ -239,6 +245,8 @@ class _Parts:
         mode = self.state.config.mode
         ancestors = "a BTF walk" if self.fence.walks_ancestors else "the kernel's helper"
         message = f"armed on {self.hierarchy.root} in {mode} mode; ancestors from {ancestors}"
+        if self.state.is_off:
+            message = "running with no guard, since the mode is off"
         self.audit_log.started(message, mode, self.state.ledger.quarantines)
         manager.ready()
         for warning in self.status.setup_warnings():
@@ -250,6 +258,8 @@ class _Parts:
         self.audit_log.writer.record_loss()
 
     async def _look_for_missed_jobs(self) -> None:
+        if self.state.is_off:
+            return
         new = await in_thread(self.arrivals.take) if self.gpus.last_seen else []
         for hooks in self.hooks:
             await hooks.look(new)

@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from gpufence_hooks import modes
+
 from .. import config, paths, store
 from ..background import SlowCall, in_thread
 from ..config import Config
@@ -15,6 +17,7 @@ from ..fence.loaded import Loaded
 from ..findings import some
 from ..node.cgroups import Hierarchy
 from ..node.exemptions import doubts
+from . import last_good
 from .audit.denials import DenialLog
 from .audit.log import AuditLog
 from .leases.holders import HolderScans
@@ -58,17 +61,31 @@ class Settings:
         self._audit_log = audit_log
         self._reading = SlowCall(self._read)
         self._one_at_a_time = asyncio.Lock()
+        self._last_good = last_good.LastGood(file)
+        self.fault: str | None = None  # of the file, at its last reading
 
-    async def start(self, node_was_open: bool, after_change: Callable[[], None]) -> None:
-        """Arms the guard, or raises."""
+    async def start(
+        self, before: str, node_was_open: bool, after_change: Callable[[], None]
+    ) -> None:
+        """Arms the guard, or raises. `before` is the mode that the hooks have gone by."""
         await self.follow_users(_FIRST_LOOKUP_SECONDS)
         await self.follow_containers(_FIRST_LOOKUP_SECONDS)
-        await self._adopt(node_was_open)
+        mode = self._state.config.mode
+        # Hooks stop passing jobs through before the adoption, and begin only after the guard does.
+        if before == modes.DISARMED or not store.is_disarmed():
+            store.write_mode(before if before == modes.ENFORCE else _for_hooks(mode))
+        await self._adopt(node_was_open and mode != modes.OFF)
         is_unproven = node_was_open or not paths.LEDGER.exists()  # it had the quarantines
         with self._state.paused():
             async with self._sparing_containers(self._state.config):
                 self._state.start(after_change)
+            if before == modes.ENFORCE != mode:
+                self._write_mode(mode)
             await self._close_node(is_unproven)
+        await self.remember()
+
+    async def remember(self) -> None:
+        await self._last_good.keep(self._state.config)
 
     async def follow_containers(self, seconds: float = _LOOKUP_SECONDS) -> None:
         async with self._one_at_a_time:
@@ -119,11 +136,13 @@ class Settings:
             except ConfigError as error:
                 log.error("not reloaded: %s", error)
                 raise ConfigError(f"{error}; nothing has changed") from error
+            await self.remember()
             return config.changes(old, new)
 
     def warnings(self) -> list[str]:
         users = self._exempt_users
         found = doubts(self._state.config, users.missing, self._hierarchy)
+        found += filter(None, [self._last_good.failure])
         if users.unanswered:
             found.append(f"the user directory gives no answer about {some(users.unanswered)}")
         for name in users.vanished:
@@ -133,19 +152,18 @@ class Settings:
     async def unloaded(self) -> list[str]:
         """Warns of a file that no longer says what is in force."""
         try:
-            on_file = await self._reading.result(_FILE_SECONDS)
+            on_file, self.fault = await self._reading.result(_FILE_SECONDS), None
         except asyncio.TimeoutError:
             return [f"{self.file} cannot be read just now"]
         except GpufenceError as error:
-            return [f"the daemon would not start again: {describe(error)}"]
+            self.fault = describe(error)
+            return [f"{self.fault}; the last good settings are in force instead"]
         changes = config.changes(self._state.config, on_file)
         waiting = f"{self.file} has {', '.join(changes)}, which waits for: gpufence reload"
         return [waiting] if changes else []
 
     def _read(self) -> Config:
-        if self.file != paths.CONFIG and not self.file.exists():
-            raise ConfigError(f"{self.file} is gone")
-        return config.load(self.file)
+        return last_good.read(self.file)
 
     async def _check(self, old: Config, new: Config) -> None:
         if new.amd_gpus != old.amd_gpus:
@@ -178,8 +196,8 @@ class Settings:
     async def _change_mode(self, old: Config, new: Config) -> None:
         if new.mode == old.mode or store.is_disarmed():
             return
-        store.write_mode(new.mode)  # first, so that no hook passes a job through unadopted
-        if new.mode == "enforce":
+        self._write_mode(new.mode)  # first, so that no hook passes a job through unadopted
+        if modes.milder(old.mode, new.mode) == old.mode:
             await self._adopt(node_was_open=True)
         else:
             # Before any exemption goes, or its owner would be denied in between.
@@ -196,7 +214,7 @@ class Settings:
 
     def _write_mode(self, mode: str) -> None:
         if not store.is_disarmed():
-            store.write_mode(mode)
+            store.write_mode(_for_hooks(mode))
 
     def _configure(self, new: Config) -> None:
         self._audit_log.writer.megabytes = new.log_megabytes
@@ -215,3 +233,8 @@ class Settings:
         if self._state.enforcing:
             paths.UNFENCED.unlink(missing_ok=True)
         await self._scans.first_scan(is_unproven)
+
+
+def _for_hooks(mode: str) -> str:
+    """Fenced jobs need their hooks, so the lease state writes "off", once the last has ended."""
+    return modes.AUDIT if mode == modes.OFF else mode

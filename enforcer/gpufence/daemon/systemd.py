@@ -12,6 +12,7 @@ class ServiceManager:
     """Speaks systemd's notification protocol, if systemd has started us."""
 
     def __init__(self) -> None:
+        self.is_ready = False
         # Taken out of the environment, which the schedulers' tools inherit.
         address = os.environ.pop("NOTIFY_SOCKET", "")
         self._address = f"\0{address[1:]}" if address.startswith("@") else address
@@ -20,6 +21,7 @@ class ServiceManager:
         os.environ.pop("WATCHDOG_PID", None)
 
     def ready(self) -> None:
+        self.is_ready = True
         self._notify("READY=1")
         if self._watchdog_seconds:
             self._beat()

@@ -4,6 +4,8 @@ import contextlib
 import stat
 from collections.abc import Iterator
 
+from gpufence_hooks import modes
+
 from .. import paths, store
 from ..fence import kernel
 from ..findings import Finding, note
@@ -20,18 +22,18 @@ def check(site: Site) -> Iterator[Finding]:
     if site.mode == "audit":
         message = "audit mode: nothing is denied; gpufence log --summary shows what would be"
         yield note("audit-mode", message, site.setting("mode", "enforce"))
-    if site.mode == store.DISARMED:
+    if site.mode == modes.OFF:
+        message = "the mode is off: there is no guard, and the hooks pass jobs through"
+        fix = site.setting("mode", "audit") if site.status else _to_switch_on(site)
+        yield note("off", message, fix)
+    elif site.mode == modes.DISARMED:
         message = "gpufence is disarmed, and fences nothing"
         yield Finding("disarmed", message, "systemctl restart gpufence")
     elif not site.status:
         has_begun = (site.has_hooks and bool(site.gpus)) or paths.MODE.exists()
-        advice = (
-            ""
-            if has_begun or site.mode == "audit"
-            else f'mode = "audit"   # first, in {site.config_file}\n'
-        )
+        fix = _START if has_begun or site.mode == modes.AUDIT else _to_switch_on(site)
         is_harmless = not has_begun and not store.read_failure()
-        yield Finding("no-daemon", site.silence, advice + _START, is_note=is_harmless)
+        yield Finding("no-daemon", site.silence, fix, is_note=is_harmless)
     if (
         site.can_use_bpf
         and site.hierarchy
@@ -43,6 +45,10 @@ def check(site: Site) -> Iterator[Finding]:
     if site.status and site.is_root:
         yield from _private_pins()
         yield from (note("daemon-warning", each) for each in site.status["troubles"])
+
+
+def _to_switch_on(site: Site) -> str:
+    return f'mode = "audit"   # first, in {site.config_file}\n{_START}'
 
 
 def _configuration(site: Site) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""The systemd units, for an installation that no package made."""
+"""The systemd units and the udev rules, for an installation that no package made."""
 
 import re
 import subprocess
@@ -13,33 +13,41 @@ SERVICE = "gpufence.service"
 _SHIPPED = Path(__file__).parent.parent / "systemd"
 _PACKAGED_COMMAND = "/usr/bin/gpufence"
 _OF_PACKAGES, _OF_ADMINS = Path("/usr/lib/systemd/system"), Path("/etc/systemd/system")
+_RULES = Path("/etc/udev/rules.d")
 _MARK = "# From `gpufence service install`, which replaces it. To change it: systemctl edit\n"
 
 
-def texts() -> dict[str, str]:
+def texts() -> dict[Path, str]:
     command = str(hook_path("gpufence"))
     if not re.fullmatch(r"[\w/.+@-]+", command):
         raise NodeError(f"systemd would misread {command}: install gpufence under a plainer path")
-    found = {path.name: path.read_text() for path in sorted(_SHIPPED.glob("gpufence*"))}
-    return {name: _MARK + text.replace(_PACKAGED_COMMAND, command) for name, text in found.items()}
+    found = {place: (_SHIPPED / place.name).read_text() for place in _places()}
+    return {
+        place: _MARK + text.replace(_PACKAGED_COMMAND, command) for place, text in found.items()
+    }
+
+
+def _places() -> list[Path]:
+    shipped = sorted(_SHIPPED.glob("*gpufence*"))
+    return [(_RULES if each.suffix == ".rules" else _OF_ADMINS) / each.name for each in shipped]
 
 
 def install() -> list[Path]:
     """Writes the units. It enables and starts nothing."""
     refuse_if_packaged("has its units already: systemctl enable --now gpufence")
-    units = {_OF_ADMINS / name: text for name, text in texts().items()}
+    units = texts()
     for path in units:
         if path.is_symlink() or (path.exists() and not _is_ours(path)):
             raise NodeError(f"{path} is not from this command: move it away first")
-    _OF_ADMINS.mkdir(parents=True, exist_ok=True)
     for path, text in units.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
         files.replace(path, text, 0o644, durable=True)
     systemctl("daemon-reload")
     return list(units)
 
 
 def remove() -> list[Path]:
-    ours = list(filter(_is_ours, (_OF_ADMINS / path.name for path in _SHIPPED.glob("gpufence*"))))
+    ours = list(filter(_is_ours, _places()))
     for path in ours:
         path.unlink()
     systemctl("daemon-reload")

@@ -3,6 +3,8 @@
 import contextlib
 import os
 
+from gpufence_hooks import modes
+
 from .. import config, paths, schedulers, store
 from ..errors import ConfigError, NodeError
 from ..fence import kernel
@@ -17,7 +19,7 @@ def settings() -> config.Config:
     """A fault in the file must not stop a look at the kernel. `doctor` names it."""
     with contextlib.suppress(ConfigError):
         return config.load(paths.CONFIG)
-    return config.Config()
+    return store.load_settings(paths.CONFIG) or config.Config()
 
 
 def read_gpus(survey: Survey | None = None) -> list[Gpu]:
@@ -32,7 +34,7 @@ def files_of(gpus: list[Gpu]) -> dict[DeviceFile, Gpu]:
 
 def guard_state() -> str | None:
     """None if we may not look."""
-    if store.is_disarmed():
+    if modes.current() == modes.DISARMED:
         return "disarmed"
     with contextlib.suppress(NodeError, OSError):
         if os.geteuid() == 0:
@@ -41,8 +43,10 @@ def guard_state() -> str | None:
 
 
 def no_guard() -> Finding:
-    if store.is_disarmed():
+    if modes.current() == modes.DISARMED:
         return Finding("no-guard", "gpufence is disarmed until the daemon is restarted")
+    if modes.current() == modes.OFF:
+        return Finding("no-guard", "the mode is off, so gpufence fences nothing here")
     return Finding("no-guard", "the guard is not armed, so gpufence fences nothing here")
 
 

@@ -3,6 +3,8 @@
 import asyncio
 from dataclasses import replace
 
+from gpufence_hooks import modes
+
 from .. import schedulers, store
 from ..errors import GpufenceError, NodeError, describe
 from ..fence import kernel
@@ -44,7 +46,8 @@ class Facts:
         asyncio.run(self._ask_around(and_nvml=bool(nvidia) and with_nvml and not lacks_names))
         self.guard = _guard_state(self.hierarchy)
         self.rules = self.guard.rules
-        self.is_audit = self.guard.loaded.policy.audit if self.guard.loaded else store.is_audit()
+        loaded = self.guard.loaded
+        self.is_audit = loaded.policy.audit if loaded else modes.current() == modes.AUDIT
         self.exemptions = (
             self.rules.exemptions if self.rules else as_configured(settings(), self.hierarchy)
         )

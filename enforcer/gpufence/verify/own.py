@@ -67,7 +67,7 @@ def _cells(grants: Reply | None, lease: Reply | None, can_probe: bool) -> list[C
         outcome = outcomes.get(file.path)
         named = lease["rules"].get(file.path) if lease else None
         if grants and (named or not grants["armed"]):
-            can_open, reason = explain(outcome, named and Rule[named], grants["mode"] == "audit")
+            can_open, reason = explain(outcome, named and Rule[named], grants["mode"] != "enforce")
         elif outcome in (0, errno.EPERM):
             can_open, reason = not outcome, "no lease" if grants and outcome else "root can say why"
         else:
@@ -90,7 +90,7 @@ def _findings(
     if beyond and grants["armed"]:
         message = f"{title} can open {some(beyond)} without a lease"
         # Outside a lease that can be an exemption, which a user may not read.
-        kind = Finding if lease or grants["mode"] == "audit" else note
+        kind = Finding if lease or grants["mode"] != "enforce" else note
         found.append(kind("open-without-lease", message))
     for gpu in lease["held_by_others"] if lease else ():
         message = f"a process outside {title} holds its {gpu}; root can name it"

@@ -4,7 +4,7 @@ import contextlib
 import time
 from pathlib import Path
 
-from .. import link
+from .. import link, modes
 from . import say
 from .chain import SiteProgram, inherited_environment, is_hook
 from .context import Context, has_gpus_to_fence, saying_errors
@@ -80,7 +80,8 @@ def _check(hook: Context, site: _SiteCheck) -> bool:
     if not has_gpus_to_fence():
         return True
     try:
-        reply = {} if link.is_disarmed() else hook.ask("slurm-health", _PATIENCE_SECONDS)
+        needs_no_daemon = modes.current() in (modes.DISARMED, modes.OFF)
+        reply = {} if needs_no_daemon else hook.ask("slurm-health", _PATIENCE_SECONDS)
         problem = reply.get("problem")
     except link.OutOfTimeError:
         return True  # slow is not broken, and the next check will tell

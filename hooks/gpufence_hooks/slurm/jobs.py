@@ -6,7 +6,7 @@ import re
 import time
 from typing import Any
 
-from .. import link
+from .. import link, modes
 from . import NUMBERINGS, OTHER_GRES, SlurmError, is_unreachable, say
 from .context import Context, has_gpus_to_fence, saying_errors
 from .refusals import QueuedJob
@@ -94,7 +94,7 @@ class JobHook:
         kinds = []
         with contextlib.suppress(OSError):
             kinds = (OTHER_GRES / self._hook.node).read_text().split()
-        if not kinds:
+        if not kinds or modes.current() == modes.OFF:
             return False
         try:
             text = self._hook.slurm.run("scontrol", "--all", "-d", "show", "job", self._job_id)
@@ -106,7 +106,7 @@ class JobHook:
         """A lease can be there without GPUs in the variable: after a resize, or an earlier run."""
         folders = (f"job_{self._job_id}", self._sluid)
         has_lease = any(any(NUMBERINGS.glob(f"{folder}@*")) for folder in folders)
-        return has_lease or (has_gpus and has_gpus_to_fence())
+        return has_lease or (has_gpus and has_gpus_to_fence() and modes.current() != modes.OFF)
 
     def _ask(self, operation: str, has_gpus: bool, **fields: object) -> dict[str, Any]:
         fields.update(job_id=self._job_id, sluid=self._sluid, positions=self._positions)

@@ -13,6 +13,7 @@
 
 #include "../ask.h"
 #include "../link.h"
+#include "../mode.h"
 #include "client.h"
 #include "options.h"
 
@@ -109,7 +110,7 @@ int main(int argc, char **argv)
 	if (reason != NULL)
 		refuse(CANNOT_FENCE, reason);
 	options = argv + (argc > 1 ? 2 : argc);
-	if (strcmp(command, "create") == 0 && slot_has_gpus())
+	if (strcmp(command, "create") == 0 && slot_has_gpus() && !is_off())
 		create_with_gpus(argv + 1);
 	else if (strcmp(command, "exec") == 0)
 		keep_containers_gpu_lists();

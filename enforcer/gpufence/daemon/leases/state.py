@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from gpufence_hooks import modes
+
 from ... import store, trail
 from ...background import logging_errors
 from ...config import Config
@@ -73,6 +75,11 @@ class LeaseState:
     @property
     def enforcing(self) -> bool:
         return self.config.mode == "enforce" and not store.is_disarmed()
+
+    @property
+    def is_off(self) -> bool:
+        """Until its last fenced job has ended, a node that is switched off is in audit mode."""
+        return self.config.mode == "off" and not any(lease.enforced for lease in self._ledger)
 
     def fences(self, lease: Lease) -> bool:
         return lease.enforced and not store.is_disarmed()
@@ -288,6 +295,11 @@ class LeaseState:
     def _serves_queue(self) -> bool:
         return not (self._is_paused or self._is_stopped)
 
+    @property
+    def _lets_hooks_pass(self) -> bool:
+        """While the queue is paused, the mode may be about to change."""
+        return self.is_off and not self._is_paused
+
     def _serve_and_write(self) -> None:
         self._follow_gpus()
         is_served = self._ledger.waiters and self._serves_queue
@@ -328,7 +340,7 @@ class LeaseState:
             frozenset(each.id for each in self.spared_containers),
             stop_at_containers=not self.config.exempt_users_in_containers,
         )
-        policy = (self._gpus.fenced, self.config.mode, store.is_disarmed())
+        policy = (self._gpus.fenced, self.config.mode, store.is_disarmed(), self._lets_hooks_pass)
         wanted = (list(self._ledger), self._ledger.quarantines, exempt, policy)
         if wanted == self._last_written:
             return
@@ -352,12 +364,14 @@ class LeaseState:
     def _apply(self, exempt: Exemptions, only_revoke: bool) -> None:
         # The maps are filled before the program is attached, so arming denies no leased job.
         self._fence.apply(self._ledger, exempt, only_revoke)
-        if not store.is_disarmed():
-            is_audit = self.config.mode == "audit"
+        if not (store.is_disarmed() or self.is_off):
+            is_audit = self.config.mode != "enforce"
             self._fence.arm(self._gpus.fenced, is_audit, exempt.stop_at_containers)
         # Asked again, because `gpufence disarm` takes no lock: it has to work while we hang.
-        if store.is_disarmed():
+        if store.is_disarmed() or self.is_off:
             self._fence.disarm()
+        if self._lets_hooks_pass and modes.current() not in (modes.OFF, modes.DISARMED):
+            store.write_mode(modes.OFF)
 
     def _without_grants(self, decisions: list[Decision], error: Exception) -> list[Decision]:
         """Takes back the leases that could not be written. Returns the other decisions."""

@@ -200,4 +200,5 @@ class NodeCommands:
 def _why_hands_off(state: LeaseState) -> str:
     if store.is_disarmed():
         return "the node is disarmed"
-    return "the node is in audit mode" if state.config.mode == "audit" else "it is only watched"
+    modes = {"audit": "the node is in audit mode", "off": "gpufence is off on this node"}
+    return modes.get(state.config.mode, "it is only watched")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from ... import protocol, store, trail
 from ...fence import Fence
 from ...fence.rules import Opener
+from ...findings import some
 from ...model import Gpu, Lease
 from ...node import processes
 from ...protocol import Reply
@@ -76,6 +77,7 @@ class StatusReport:
             "totals": self._audit_log.totals,
             "scan": self._scanner.method,
             "config_file": str(self._settings.file),
+            "bad_configuration": self._settings.fault is not None,
         }
 
     async def _own_grants(self, _: protocol.OwnGrants, caller: Caller) -> Reply:
@@ -111,6 +113,9 @@ class StatusReport:
     def setup_warnings(self) -> list[str]:
         if store.is_disarmed():
             return ["disarmed: nothing is fenced until the daemon is restarted"]
+        if self._state.config.mode == "off":
+            fenced = some([lease.name for lease in self._ledger if lease.enforced])
+            return [f"off: the guard stays only until these jobs end: {fenced}"] if fenced else []
         found = self._fence.warnings + self._settings.warnings()
         if self._state.config.mode == "audit":
             found.insert(

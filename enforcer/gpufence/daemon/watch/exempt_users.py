@@ -6,7 +6,7 @@ import json
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ... import files, paths
+from ... import files, paths, store
 from ...background import SlowCall, in_thread
 from ...node import linux, processes
 from ...timeouts import now
@@ -108,7 +108,7 @@ class ExemptUsers:
         answers = self._worth_saving()
         document = {"format": _FORMAT, "users": {n: each._asdict() for n, each in answers.items()}}
         with contextlib.suppress(OSError):  # the next refresh tries again
-            paths.STATE.mkdir(mode=0o700, parents=True, exist_ok=True)
+            store.make_state_directory()
             files.replace(paths.EXEMPT_USERS, f"{json.dumps(document)}\n", 0o600, durable=True)
             self._saved = answers
 

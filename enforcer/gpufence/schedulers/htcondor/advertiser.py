@@ -5,6 +5,8 @@ import contextlib
 import logging
 from dataclasses import dataclass, field
 
+from gpufence_hooks import modes
+
 from ... import store
 from ...errors import (
     GpufenceError,
@@ -149,7 +151,7 @@ class StartdAdvertiser:
     def _ad(self, watcher: _Watcher) -> bytes:
         ids = watcher.startd.offline_since
         if not self._state.enforcing:
-            mode = store.DISARMED if store.is_disarmed() else self._state.config.mode
+            mode = modes.DISARMED if store.is_disarmed() else self._state.config.mode
             return advert.cron_output(mode, None, (), ids, ())
         problem = self._state.failure or watcher.problem
         return advert.cron_output("enforce", problem, self._ledger.quarantines, ids, self._paused())
