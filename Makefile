@@ -47,8 +47,8 @@ endif
 test-kernels: root $(VENV)/.dev $(OLD_KERNELS)
 	$(BIN)/pytest --numprocesses 2 -rP tests/vm/test_old_kernels.py
 
-test-hardware: root $(VENV)/.dev
-	$(BIN)/pytest -rsP tests/hardware -k test_on_real_gpus
+test-hardware: root $(VENV)/.installed
+	@$(BIN)/gpufence selftest
 
 # SAMPLES is a folder of real drivers' files, laid out as that module says.
 test-samples: $(VENV)/.dev

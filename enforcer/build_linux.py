@@ -14,6 +14,7 @@ ffi.cdef("""
     int setfsuid(unsigned int);
     int setfsgid(unsigned int);
     int set_parent_death_signal(int);
+    int drop_capability(int);
     int effective_access(const char *, int);
     int64_t cached_character_device(int, const char *);
     #define BATCH ...
@@ -46,6 +47,11 @@ ffi.set_source(
     static int set_parent_death_signal(int number)
     {
         return prctl(PR_SET_PDEATHSIG, (unsigned long)number);
+    }
+
+    static int drop_capability(int number)
+    {
+        return prctl(PR_CAPBSET_DROP, (unsigned long)number);
     }
 
     /* Not libc's faccessat, which may answer from the file's mode without asking the kernel. */

@@ -55,6 +55,7 @@ static struct device gpus[MOST_GPUS], instances[MOST_GPUS][MOST_INSTANCES];
 static unsigned gpu_count, users;
 static int held[1 + MOST_GPUS * (1 + 2 * MOST_INSTANCES)];
 static size_t held_count;
+static bool ignores_fence;
 
 static bool hold(const char *stem, int number)
 {
@@ -65,7 +66,7 @@ static bool hold(const char *stem, int number)
 	fd = open(path, O_RDWR | O_NOCTTY | O_CLOEXEC);
 	if (fd >= 0)
 		held[held_count++] = fd;
-	return fd >= 0;
+	return fd >= 0 || ignores_fence;
 }
 
 static struct device *add_gpu(const char *line)
@@ -114,6 +115,8 @@ int nvmlInitWithFlags(unsigned flags)
 		while (fgets(line, sizeof(line), state) != NULL)
 			if (sscanf(line, "sleep %u", &seconds) == 1)
 				sleep(seconds);
+			else if (strcmp(line, "ignore the fence\n") == 0)
+				ignores_fence = true;
 			else if (strncmp(line, "gpu ", 4) == 0)
 				gpu = add_gpu(line);
 			else if (gpu != NULL)

@@ -70,6 +70,13 @@ def save_settings(file: Path, settings: config.Config) -> None:
     files.replace(paths.SETTINGS, f"{json.dumps(document, indent=2)}\n", 0o600, durable=True)
 
 
+def settings_file() -> Path:
+    """The file that the last daemon went by."""
+    with contextlib.suppress(OSError, *_UNREADABLE):
+        return Path(json.loads(paths.SETTINGS.read_bytes())["file"])
+    return paths.CONFIG
+
+
 def load_settings(file: Path | None = None) -> config.Config | None:
     """Returns the last good settings, unless they cannot be read or are from another file."""
     with contextlib.suppress(OSError, ConfigError, *_UNREADABLE):

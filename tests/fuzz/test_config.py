@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from gpufence import config
 from gpufence.config import Config
 from gpufence.errors import ConfigError
+from gpufence_hooks import modes
 
 from .damage import DEEP, HUGE_NUMBER, damaged, promptly, write
 
@@ -51,7 +52,7 @@ def test_however_it_was_saved_it_gives_its_settings(scratch, settings, encoding,
     path.write_bytes(text.encode(encoding))
     assert config.load(path) == settings
     path.write_bytes(f"{text}a typo".encode(encoding))
-    assert config.asks_for_audit(path) == (settings.mode == "audit")
+    assert (modes.named_in(path) or "enforce") == settings.mode
 
 
 @given(damaged(CONFIGS.map(text_of)))
@@ -62,7 +63,7 @@ def test_however_it_was_saved_it_gives_its_settings(scratch, settings, encoding,
 def test_damage_is_refused_in_a_short_line_or_gives_what_the_file_says(scratch, text):
     path = write(scratch / "gpufence.toml", text)
     with promptly(ConfigError):
-        config.asks_for_audit(path)
+        modes.named_in(path)
         try:
             settings = config.load(path)
         except ConfigError as error:
@@ -109,7 +110,7 @@ def test_a_pipe_is_read_but_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "fifo")
     with pytest.raises(ConfigError, match="pipe"):
         config.load(tmp_path / "fifo")
-    assert not config.asks_for_audit(tmp_path / "fifo")
+    assert not modes.named_in(tmp_path / "fifo")
     reading, writing = os.pipe()
     os.write(writing, b'mode = "audit"')
     os.close(writing)

@@ -18,13 +18,19 @@ from gpufence.gpu import Mig
 from gpufence.model import Quarantine
 from gpufence.schedulers.htcondor import advert
 from gpufence.schedulers.htcondor.requests import FenceJob
+from gpufence_hooks import modes
 from support.node import TESTS
 
 from .damage import damaged, raw, write
 from .gpus import NODE
 
 # The copy finds these in its working directory, so it needs no root and meets no real daemon.
-MOVED = {'"/run/gpufence"': '"."', '"/proc/self/cgroup"': '"cgroup"'}
+MOVED = {
+    '"/run/gpufence"': '"."',
+    '"/etc/gpufence/': '"',
+    '"/var/lib/gpufence/': '"last-',
+    '"/proc/self/cgroup"': '"cgroup"',
+}
 # Without PIE, since older sanitizers crash at random under newer kernels' address layout.
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-no-pie"]
 ENVIRONMENT = {
@@ -151,12 +157,12 @@ def test_only_a_well_formed_reply_lets_a_job_run_or_changes_it(scratch, daemon, 
 
 def run_cron(scratch, daemon, stream):
     """What it publishes, up to the end of its own ad for a daemon that is lost."""
-    write(scratch / "mode", "stand-in\n")
+    write(scratch / "mode", "enforce\n")
     with started(scratch, daemon, "--startd-cron") as process:
         # It hears of the end only after it has read the rest, which must fit in the pipe.
         assert answer(daemon, process, stream[:60000])
         lines = []
-        while lines[-4:-3] != [b'GpufenceMode = "stand-in"\n']:
+        while not b"".join(lines[-3:-2]).startswith(b'GpufenceProblem = "the daemon '):
             lines.append(process.stdout.readline())
             assert lines[-1], process.stderr.read()
     assert lines[-5] == b"GpufenceReady = false\n"
@@ -176,3 +182,14 @@ def test_the_cron_job_passes_each_ad_on(scratch, daemon, ads):
 def test_the_cron_job_publishes_only_plain_attributes_of_ours(scratch, daemon, stream):
     for line in run_cron(scratch, daemon, raw(stream)):
         assert re.fullmatch(rb'(Gpufence\w* = ([\w.-]+|"[ !#%-\[\]-~]*")|- update:true)\n', line)
+
+
+@given(damaged(st.sampled_from(['mode = "audit"\n', "\ufeff# x\r\n'mode'='off' # y\r\n"])))
+@example('mode = "audit"')
+def test_both_kinds_of_hook_read_the_same_mode_from_the_configuration(scratch, daemon, text):
+    (scratch / "mode").unlink(missing_ok=True)
+    file = write(scratch / "gpufence.toml", text)
+    with started(scratch, daemon, "--startd-cron") as process:
+        assert answer(daemon, process, b"refused no\n")
+        _, line = process.stdout.readline(), process.stdout.readline()
+    assert line.decode() == f'GpufenceMode = "{modes.named_in(file) or "enforce"}"\n'

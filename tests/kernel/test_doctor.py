@@ -137,3 +137,68 @@ def test_the_drivers_files(bare):
 def test_a_driver_that_says_little(gpus, note):
     with Node(gpus) as node:
         assert note in node.check("doctor", code=0)["found"]
+
+
+def add_user(node, name, uid, shell="/usr/sbin/nologin"):
+    node.sh(f"echo '{name}:*:{uid}:{uid}::/:{shell}' >>/etc/passwd")
+
+
+@pytest.mark.parametrize("name", ["nvpd", "nvidia-persistenced", "nvidia-dcgm"])
+def test_case_59_the_vendors_services_are_exempt_under_each_distributions_name(bare, name):
+    add_user(bare, name, 777)
+    bare.hold("/dev/nvidia0", user=name, cgroup=bare.cgroup("/system.slice/vendor.service"))
+    bare.start_daemon()
+    assert bare.states() == ["free"] * 4 and bare.opens(user=name) == ALL
+    bare.check("doctor", code=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "uid", "cgroup"),
+    [
+        ("gdm-greeter", 60578, "/user.slice/user-60578.slice/user@60578.service/session.slice"),
+        ("sddm", 112, "/user.slice/user-112.slice/session-1.scope"),
+        ("exporter", 1500, "/system.slice/exporter.service"),
+        ("nobody", None, "/user.slice/user-0.slice/session-4.scope"),
+    ],
+)
+def test_case_60_a_service_gets_a_fix_that_doctor_then_accepts(bare, name, uid, cgroup):
+    if uid:
+        add_user(bare, name, uid)
+    holder = bare.hold("/dev/nvidia0", user=name, cgroup=bare.cgroup(cgroup))
+    bare.start_daemon()
+    setting, *commands = bare.check("doctor")["found"]["loses-gpu"]["fix"].splitlines()
+    if commands:
+        assert commands[0].startswith("systemd-run --unit=sleep --uid=65534 ")
+        holder.signal(9), holder.wait()
+        cgroup = bare.cgroup("/system.slice/sleep.service")
+    bare.reload(setting)
+    assert bare.opens(user=name, cgroup=cgroup) == ALL and bare.opens(cgroup="/user.slice") == set()
+    assert bare.states() == ["free"] * 4 and bare.check("doctor", code=0)
+
+
+def test_a_greeter_that_has_ended_is_known_from_audit_mode(bare):
+    add_user(bare, "gdm-greeter", 60578)
+    bare.configure('mode = "audit"')
+    bare.start_daemon()
+    bare.opens(user="gdm-greeter", cgroup=bare.cgroup("/user.slice/user-60578.slice"))
+    bare.log()
+    bare.sh("sed -i /^gdm-greeter/d /etc/passwd")
+    fix = bare.check("doctor")["found"]["loses-gpu"]["fix"]
+    assert '"gdm-greeter"]' in fix
+    bare.reload(fix)
+    assert bare.check("doctor", code=0)
+
+
+def test_case_61_doctor_names_what_stays_open(node):
+    def left_open():
+        notes = node.check("doctor", code=0)["notes"]
+        return "\n".join(each["message"] for each in notes if each["kind"] == "unfenced-device")
+
+    assert left_open() == ""
+    files = ["/dev/nvgpu/igpu0/ctrl", "/dev/accel/accel0", "/dev/dri/renderD190"]
+    channels = [f"/dev/nvidia-caps-imex-channels/channel{n}" for n in range(20)]
+    for file in files + channels:
+        node.sh(f"mkdir -p $(dirname {file}); mknod -m 666 {file} c 1 3")
+    said = left_open()
+    assert all(file in said for file in files) and "renderD128" not in said
+    assert f"{channels[0]} to {channels[-1]}, 20 files" in said

@@ -77,7 +77,7 @@ def test_a_switch_that_cannot_be_saved_still_scans(bare):
 def test_a_bad_file_changes_nothing(node):
     node.configure('mode = "audit"\nexempt_users = "bob"')
     assert "nothing has changed" in one_line(node.gpufence("reload"))
-    assert "would not start again" in node.status()["warnings"][0]
+    assert "last good settings" in node.status()["warnings"][0]
     node.configure("amd_gpus = []")
     assert "drain the node" in one_line(node.gpufence("reload"))
     node.configure(BY_USER)

@@ -88,3 +88,10 @@ def test_the_node_has_a_terminal_of_its_own_outside_the_fence(bare):
     screen, status = bare.call(converse, leaky, [("fds", "it\n"), ("got it", "\x03")])
     assert "33 111\r\n/dev/pts/266\r\nfds 0 1 2 3\r\n" in screen
     assert status == 4
+
+
+@pytest.mark.cold
+def test_a_node_with_the_hosts_gpus_has_those_of_an_outer_node(bare):
+    inner = (GPUFENCE, "sim", "--node", "host", "--", GPUFENCE, "run", "--gpus", "0", "sh", "-c")
+    script = "for n in 0 1 2 3; do (: <>/dev/nvidia$n) 2>/dev/null && echo $n; done; true"
+    assert bare.output(*inner, script) == "2\n" and bare.opens() == ALL

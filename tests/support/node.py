@@ -192,10 +192,10 @@ class Node:
     def configure(self, text):
         self.write("/etc/gpufence/gpufence.toml", text)
 
-    def start_daemon(self, *prefix, **options):
+    def start_daemon(self, *prefix, says="armed on", **options):
         options.setdefault("cgroup", "/system.slice/gpufence.service")
         self.daemon = self.start(*prefix, GPUFENCE, "daemon", **options)
-        self.daemon.await_output("armed on")
+        self.daemon.await_output(says)
         return self.daemon
 
     def overlay(self, *directories):

@@ -9,7 +9,7 @@ _COMMANDS = [
     *(questions.status, questions.verify, questions.doctor, history.log, questions.metrics),
     *(leases.run, leases.grant, leases.release, leases.quarantine, leases.resume),
     *(setup.daemon, setup.reload, setup.disarm, setup.integrate, setup.completion),
-    setup.refence,
+    *(questions.selftest, setup.refence),
     *(installation.service, installation.package, simulation.sim, simulation.demo),
 ]
 

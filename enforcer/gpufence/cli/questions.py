@@ -13,7 +13,7 @@ from gpufence_hooks import modes
 
 from .. import client, protocol
 from ..errors import DaemonDownError, GpufenceError
-from .common import complete_lease, json_option, print_json
+from .common import complete_gpu, complete_lease, json_option, print_json
 from .failures import Check, Command, fail
 
 if TYPE_CHECKING:
@@ -109,6 +109,27 @@ def doctor(as_json: bool) -> None:
 
         checks.show_diagnosis(diagnosis)
     _exit_with(diagnosis)
+
+
+@click.command(cls=Check)
+@click.option("--gpu", shell_complete=complete_gpu, help="Try this GPU or MIG instance.")
+@json_option
+def selftest(gpu: str | None, as_json: bool) -> None:
+    """Try what gpufence assumes of the driver, on a free GPU.
+
+    It runs real CUDA and NVML, or HIP, and fences only its own processes. It changes no setting.
+    Exits 0 if all is confirmed, 1 if something is refuted, and 3 if it could not check all.
+    """
+    from ..selftest import run
+
+    report = run(gpu)
+    if as_json:
+        print_json(report.as_json())
+    else:
+        from .views import selftest as view
+
+        view.show(report)
+    sys.exit(1 if report.refuted else Check.failure_code if report.unchecked else 0)
 
 
 @click.command(cls=Command)

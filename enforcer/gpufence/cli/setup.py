@@ -70,14 +70,14 @@ def _reload_without_daemon(silence: DaemonDownError) -> protocol.Reply:
 
     if os.geteuid() != 0 or not (done := unattended.reload()):
         raise silence
-    settings, is_armed = done
+    file, settings, is_armed = done
     for admin in schedulers.all_admins():
         admin.after_disarm()
     warnings = [str(silence)] if settings.mode == "audit" else []
     if is_armed and settings.mode == "off":
         warnings.append("the guard stays for the fenced jobs; reload again when they have ended")
     changes = [config.as_line("mode", settings.mode)]
-    return {"file": str(paths.CONFIG), "changes": changes, "warnings": warnings}
+    return {"file": str(file), "changes": changes, "warnings": warnings}
 
 
 @click.command(cls=Command, hidden=True)

@@ -47,20 +47,21 @@ def after_failed_start(before: str, file: Path, config: Config | None) -> None:
             store.write_mode(modes.DISARMED if mode == modes.DISARMED else before)
 
 
-def reload() -> tuple[Config, bool] | None:
-    """Turns enforcement off if the file says so. Returns the settings and whether a guard stays.
+def reload() -> tuple[Path, Config, bool] | None:
+    """Turns enforcement off if the file says so. None means that it takes the daemon.
 
-    None means that it takes the daemon.
+    Returns the file, its settings, and whether a guard stays.
     """
-    config = last_good.read(paths.CONFIG)
-    if config.mode == modes.ENFORCE or config.mode == modes.current() == modes.AUDIT:
-        return None
-    store.make_run_directory()
-    with contextlib.suppress(AnotherDaemonError), only_daemon():
-        is_armed = _stop_enforcing(config.mode)
-        store.save_settings(paths.CONFIG, config)
-        store.remember_mode(config.mode)
-        return config, is_armed
+    config = last_good.read(file := store.settings_file())
+    has_work = config.mode == modes.OFF or (config.mode, modes.current()) == ("audit", "enforce")
+    with contextlib.suppress(AnotherDaemonError):
+        if has_work:
+            store.make_run_directory()
+            with only_daemon():
+                is_armed = _stop_enforcing(config.mode)
+                store.save_settings(file, config)
+                store.remember_mode(config.mode)
+            return file, config, is_armed
     return None
 
 

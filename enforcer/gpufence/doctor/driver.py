@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ..findings import Finding, note, some
 from ..site import Site
 from ..verify import hardware
+from . import unfenced
 
 
 def check(site: Site) -> Iterator[Finding]:
@@ -19,6 +20,7 @@ def check(site: Site) -> Iterator[Finding]:
     yield from hardware.wrong_files(site.gpus)
     yield from hardware.left_out_by_nvml(site.survey, site.gpus)
     yield from hardware.notes(site.survey, site.gpus)
+    yield from unfenced.check(site.gpus)
     nvidia = [gpu for gpu in whole if not gpu.amd and not gpu.problem]
     if missing := [gpu.device for gpu in nvidia if gpu.device and not os.path.exists(gpu.device)]:
         message = f"the driver has not yet made {some(missing)}, and a scheduler may wait for them"

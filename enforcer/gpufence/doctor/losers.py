@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import pwd
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -24,7 +26,8 @@ from ..verify.exemptions import as_configured, exemptible_containers, opener
 LOGINS = "/user.slice"
 
 _FIRST_PERSON, _NOBODY = 1000, 65534
-_DYNAMIC_USERS = range(61184, 65520)  # systemd's
+_GREETERS, _DYNAMIC_USERS = range(60578, 60706), range(61184, 65520)  # systemd's
+_NO_SHELLS = ("nologin", "false")
 _RECENT_SECONDS = 7 * 86400
 # They need GPUs, and may hold none just now. As /proc/PID/comm has them.
 _GPU_SERVICES = (
@@ -42,6 +45,8 @@ class _Loser(NamedTuple):
     in_container: bool = False
     entry: str | None = None  # what exempts its container
     is_gone: bool = False
+    command: str = ""
+    user: str = ""  # as it was called then, since a greeter's account comes and goes
 
 
 def is_a_schedulers(cgroup_path: str) -> bool:
@@ -49,7 +54,16 @@ def is_a_schedulers(cgroup_path: str) -> bool:
 
 
 def is_person(uid: int) -> bool:
-    return uid >= _FIRST_PERSON and uid != _NOBODY and uid not in _DYNAMIC_USERS
+    return uid >= _FIRST_PERSON and not (
+        uid == _NOBODY or uid in _GREETERS or uid in _DYNAMIC_USERS
+    )
+
+
+def _can_log_in(uid: int) -> bool:
+    """A service's account can have a person's uid, but then has no shell."""
+    with contextlib.suppress(KeyError):
+        return is_person(uid) and os.path.basename(pwd.getpwuid(uid).pw_shell) not in _NO_SHELLS
+    return is_person(uid)
 
 
 def check(site: Site, hierarchy: Hierarchy, homes: dict[str, str]) -> Iterator[Finding]:
@@ -58,7 +72,7 @@ def check(site: Site, hierarchy: Hierarchy, homes: dict[str, str]) -> Iterator[F
 
     def cgroup(loser: _Loser) -> str | None:
         """One that outlasts it, unless people's code runs there: that would open every GPU."""
-        if loser.entry or (is_person(loser.uid) and not loser.in_container):
+        if loser.entry or (_can_log_in(loser.uid) and not loser.in_container):
             return None
         path = _service_of(loser.cgroup)
         if loser.in_container and not (path or containers.ids_in(loser.cgroup)):
@@ -66,8 +80,11 @@ def check(site: Site, hierarchy: Hierarchy, homes: dict[str, str]) -> Iterator[F
         return None if not path or any(is_within(home, path) for home in homes) else path
 
     def account(loser: _Loser) -> str | None:
-        is_safe = not (cgroup(loser) or loser.in_container) and loser.uid < _FIRST_PERSON
-        return processes.user_name(loser.uid) if is_safe else None
+        """Not `nobody`, which is many programs' account, and can be that of jobs."""
+        name = loser.user or processes.user_name(loser.uid)
+        is_own = (loser.uid < _FIRST_PERSON or loser.uid in _GREETERS) and not name.isdecimal()
+        is_safe = is_own and name not in site.job_users
+        return name if is_safe and not (cgroup(loser) or loser.in_container) else None
 
     def line(key: str, more: Iterator[str | None]) -> str:
         """One line for all of a kind, since a key can stand in the file only once."""
@@ -75,7 +92,7 @@ def check(site: Site, hierarchy: Hierarchy, homes: dict[str, str]) -> Iterator[F
         return site.setting(key, list(values))
 
     for loser in found:
-        user = processes.user_name(loser.uid)
+        user = loser.user or processes.user_name(loser.uid)
         why = f"{user} is in no job there and is not exempt"
         if loser.in_container:
             why = "it is in no job, and no user's exemption reaches into a container"
@@ -88,6 +105,12 @@ def check(site: Site, hierarchy: Hierarchy, homes: dict[str, str]) -> Iterator[F
             fix = line("exempt_users", map(account, found))
         elif loser.in_container and not is_person(loser.uid):
             fix = "start it below a cgroup of its own, and add that to exempt_cgroups"
+        elif not _can_log_in(loser.uid):
+            unit = re.sub(r"[^\w.-]", "_", loser.command, flags=re.ASCII).strip(".-") or "gpu"
+            own = line(
+                "exempt_cgroups", iter([*map(cgroup, found), f"/system.slice/{unit}.service"])
+            )
+            fix = f"{own}\nsystemd-run --unit={unit} --uid={loser.uid} COMMAND   # or a unit file"
         else:
             fix = f"have {user} run it as a job; if it is a service, give it a system account"
         yield Finding("loses-gpu", f"{loser.evidence}; {why}", fix, is_note=loser.is_gone)
@@ -99,9 +122,9 @@ def _find(site: Site, hierarchy: Hierarchy) -> list[_Loser]:
     found = [*_running(site, hierarchy, exempt, known)]
     wanting = [each for each in known if each.id not in exempt.container_ids]
     others = [*_recorded(site, exempt, wanting), *_monitors(site, hierarchy, wanting)]
-    seen = {each.entry or _service_of(each.cgroup) for each in found}
+    seen = {each.entry or _service_of(each.cgroup) or each.uid for each in found}
     for loser in others:
-        if (key := loser.entry or _service_of(loser.cgroup)) not in seen:
+        if (key := loser.entry or _service_of(loser.cgroup) or loser.uid) not in seen:
             found.append(loser)
             seen.add(key)
     return found
@@ -133,7 +156,8 @@ def _running(
                 does = f"holds {some(files)}" if files else "needs GPUs"
                 where = f"container {own.name}" if own else path
                 evidence = f"{processes.describe(process)} {does}, in {where}"
-                yield _Loser(uids[0], path, evidence, in_container, own and own.entry)
+                entry, name = own and own.entry, processes.command_name(process)
+                yield _Loser(uids[0], path, evidence, in_container, entry, command=name)
 
 
 def _recorded(site: Site, exempt: Exemptions, wanting: Sequence[Container]) -> Iterator[_Loser]:
@@ -152,7 +176,14 @@ def _recorded(site: Site, exempt: Exemptions, wanting: Sequence[Container]) -> I
                 evidence = f"container {entry} asked for a GPU in the last week"
                 is_gone = not (site.hierarchy and site.hierarchy.directory(path).exists())
                 latest[entry] = _Loser(uid, path, evidence, True, entry, is_gone)
-        elif not (record.get("enforced") or uid in exempt.uids or is_person(uid)) and service:
+        elif record.get("enforced") or uid in exempt.uids:
+            continue
+        elif uid in _GREETERS or (uid < _FIRST_PERSON and is_within(path, LOGINS)):
+            # A display manager's greeter ends at each login.
+            if (user := str(record.get("user", uid))) not in site.config.exempt_users:
+                evidence = f"{user} asked for a GPU in the last week"
+                latest[user] = _Loser(uid, path, evidence, user=user)
+        elif service and not _can_log_in(uid):
             latest[service] = _Loser(uid, service, f"{service} asked for a GPU in the last week")
     yield from latest.values()
 

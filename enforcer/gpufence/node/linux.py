@@ -60,6 +60,11 @@ def set_parent_death_signal(number: int) -> None:
     _checked(lib.set_parent_death_signal(number), "prctl")
 
 
+def drop_capability(number: int) -> None:
+    """From the bounding set, so that root loses it at its next exec."""
+    _checked(lib.drop_capability(number), "prctl")
+
+
 def effective_access(path: str, mode: int) -> None:
     """access(2) with the ids that open(2) would use."""
     _checked(lib.effective_access(os.fsencode(path), mode), path)

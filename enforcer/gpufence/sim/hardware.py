@@ -117,6 +117,7 @@ def _procfs(machine: Machine, capabilities: dict[str, int]) -> Iterator[tuple[st
 def _nvml_state(machine: Machine, capabilities: dict[str, int]) -> Iterator[str]:
     """Describes the machine in the form that nvml.c reads."""
     yield f"sleep {machine.nvml_sleeps}\n"
+    yield "ignore the fence\n" * machine.nvml_ignores_fence
     for gpu in (each for each in machine.nvidia if each.has_started):
         yield f"gpu {gpu.address} {gpu.uuid} {gpu.minor} {gpu.nvml_error} {gpu.used_bytes}\n"
         minors = (capabilities[name] for name in _capability_names(gpu))

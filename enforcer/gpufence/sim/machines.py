@@ -56,6 +56,7 @@ class Machine:
     amd: tuple[Amd, ...] = ()
     driver_name: str = "nvidia"  # in /proc/devices
     nvml_sleeps: int = 0
+    nvml_ignores_fence: bool = False
 
 
 def plain(count: int = 4) -> Machine:
