@@ -54,7 +54,7 @@ build/linux-%/.ready: $(UNPACK) $(MAKE_GUEST) | tools
 	@touch $@
 
 build/systemd/.ready: $(UNPACK) $(MAKE_GUEST) | tools
-	$(MAKE_GUEST) trixie $(@D) systemd-sysv dbus $(SLURM)
+	$(MAKE_GUEST) trixie $(@D) systemd-sysv dbus udev $(SLURM)
 	@touch $@
 
 build/containers/.ready: $(UNPACK) $(MAKE_GUEST) | tools

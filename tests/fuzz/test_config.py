@@ -24,9 +24,11 @@ def some(*values):
 SECONDS = st.integers(0, 86400) | st.floats(0, 86400)
 CONFIGS = st.builds(
     Config,
-    st.sampled_from(["enforce", "audit"]),
+    st.sampled_from(["enforce", "audit", "off"]),
     some("root", "zoë", "LAB\\a", "a#b"),
     some("/user.slice", "/a b/\u201cc\u201d", "/a\\x2db.service"),
+    some("dcgm-exporter", "image:lab:5000/monitor:3"),
+    st.booleans(),
     st.sampled_from(["index", "uuid"]),
     SECONDS,
     SECONDS,

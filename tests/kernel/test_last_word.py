@@ -29,7 +29,7 @@ def mode_for_hooks(node):
     ad = cron.await_output("- update").stdout
     cron.signal(signal.SIGKILL)
     mode = ad.partition('GpufenceMode = "')[2].partition('"')[0]
-    assert ("GpufenceReady = true" in ad) == (mode != "enforce" or node.daemon.running)
+    assert ("GpufenceReady = true" in ad) == (mode != "enforce")
     assert f'gpufence_mode{{mode="{mode}"}} 1' in node.output(GPUFENCE, "metrics")
     return mode
 

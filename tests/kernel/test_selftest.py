@@ -89,7 +89,8 @@ def test_gpus_that_are_busy_or_quarantined_are_left_alone(node):
 
 def test_mig():
     with Node("mig:2") as node:
-        assert "mig" in selftest(with_runtimes(node), 0)["confirmed"]
+        report = selftest(with_runtimes(node), 3)  # this CUDA does not tell NVML of its instance
+        assert "mig" in report["confirmed"] and report["not checked"] == {"holder-listed"}
         hardware.change(node, replace(machines.mig(2), nvml_ignores_fence=True))
         assert "mig" in selftest(node, 1)["refuted"]
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from support import programs
-from support.node import GPUFENCE, one_line, until
+from support.node import ALL, GPUFENCE, one_line, until
 from support.terminal import converse
 
 

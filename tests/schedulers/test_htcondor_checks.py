@@ -112,3 +112,30 @@ def test_a_rollout_from_audit_to_enforce_disturbs_no_job(version):
         ends = [job.resume().finished().opened for job in (watched, unseen, plain)]
         assert ends == [[ALL], [ALL], [set()]]
         assert "Killed" not in pool.output(GPUFENCE, "log", "--summary")
+
+
+def test_case_57_and_off_need_no_daemon_and_no_switch_loses_a_job(version):
+    with Pool(version) as pool:
+        pool.configure('mode = "off"')
+        pool.integrate()
+        pool.start_condor()
+        first = pool.submit("probe; pause 1; probe").paused()
+        assert (pool.ad("GpufenceMode"), pool.ad("GpufenceProblem")) == ("off", "")
+        pool.configure('mode = "audit"')
+        second = pool.submit("probe; pause 1; probe", "bob").paused()
+
+        pool.configure("")
+        pool.start_daemon()
+        fenced = pool.submit("probe; pause 1; probe").paused()
+        pool.reload('mode = "off"')
+        assert pool.submit(user="bob").finished().opened == [ALL]
+        assert fenced.resume().finished().opened == [fenced.minors] * 2
+        pool.await_ad("GpufenceMode", "off")
+        until(lambda: not pool.status()["armed"], "the guard to go")
+        last = pool.submit("probe; pause 1; probe").paused()
+        assert last.id not in pool.leases()
+
+        pool.reload("")
+        for job in (first, second, last):
+            assert job.resume().finished().opened == [ALL] * 2 and job.starts == 1
+        assert not [each for each in pool.log() if each["event"] in ("refusal", "missed", "kill")]

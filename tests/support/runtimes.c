@@ -39,6 +39,9 @@ int cuInit(unsigned flags)
 		if (sscanf(line, "gpu %15s %*s %u", address, &minor) == 2) {
 			snprintf(path, sizeof(path), "/dev/nvidia%u", minor);
 			add(address, path);
+		} else if (sscanf(line, "mig %*s %*u %*u %*u %u", &minor) == 1) {
+			snprintf(line, sizeof(line), "/dev/nvidia-caps/nvidia-cap%u", minor);
+			open(line, O_RDONLY | O_NOCTTY);
 		}
 	fclose(state);
 	return flags != 0 || count == 0 ? NO_DEVICE : 0;

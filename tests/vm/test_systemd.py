@@ -3,10 +3,12 @@
 import json
 import os
 import subprocess
+from dataclasses import replace
 
 import pytest
 
-from support import programs
+from gpufence.sim import machines
+from support import hardware, programs
 from support.booted import BootedGuest
 from support.guest import eventually
 from support.node import ALL, PROBE, opened
@@ -59,6 +61,8 @@ WantedBy=multi-user.target
 """
 FILES = {
     "/srv/prober": PROBER,
+    # Under emulation it is slow, and the stand-ins need none of it.
+    "/etc/systemd/system/systemd-udev-trigger.service.d/no.conf": "[Unit]\nConditionPathExists=/no\n",
     "/etc/slurm/slurm.conf": SLURM_CONF,
     "/etc/slurm/gres.conf": "Name=gpu File=/dev/nvidia[0-3]\n",
 }
@@ -100,11 +104,22 @@ def install(guest):
     )
     assert guest.opens() == ALL and not guest.exists("/run/gpufence")
 
-    guest.output("systemctl", "enable", "--now", "gpufence")
-    assert (status(guest)["mode"], guest.opens()) == ("audit", ALL)
     guest.sh(f"{PACKAGED} integrate slurm >/run/lines; cat /run/lines >>/etc/slurm/slurm.conf")
     assert f"Prolog={HOOKS}/" in guest.read("/run/lines")
     guest.output("systemctl", "restart", "slurmctld", "slurmd")
+    assert job_opens(guest) == [ALL]  # the package's audit mode needs no daemon
+
+    guest.output("systemctl", "enable", "--now", "gpufence")
+    assert (status(guest)["mode"], guest.opens()) == ("audit", ALL)
+
+
+def reboot_with_no_daemon(guest):
+    """Case 57. The daemon is so late that it never comes."""
+    guest.output("systemctl", "disable", "--no-reload", "gpufence")
+    guest.reboot()
+    assert not guest.exists("/run/gpufence") and job_opens(guest) == [ALL]
+    eventually(lambda: guest.output("sinfo", "-ho", "%T") == "idle\n", "an idle node")
+    guest.output("systemctl", "enable", "--now", "gpufence")
 
 
 def enforce(guest):
@@ -143,7 +158,23 @@ def disturb(guest):
     assert "gpufence_guard_armed 1" in guest.read("/var/lib/prometheus/node-exporter/gpufence.prom")
 
 
-def reboot(guest):
+def load_a_driver_with_no_daemon(guest):
+    """Real udev runs the rule, for a module that this kernel has."""
+    rules = guest.read("/usr/lib/udev/rules.d/60-gpufence.rules")
+    guest.write("/run/udev/rules.d/60-gpufence.rules", rules.replace("amdgpu", "overlay"))
+    late = machines.plain(4)
+    hardware.change(guest, replace(late, nvidia=late.nvidia[:3]), uevent=None)
+    status(guest)
+    guest.output("systemctl", "stop", "gpufence")
+    hardware.change(guest, late, uevent=None)
+    assert guest.opens("/dev/dri/renderD131") == {131}
+    guest.sh("udevadm control --reload; udevadm trigger --settle --action=add /sys/module/overlay")
+    assert guest.opens("/dev/dri/renderD131") == set()
+
+
+def reboot_with_a_typo(guest):
+    """Case 56."""
+    guest.sh("echo 'exempt_user = []' >>/etc/gpufence/gpufence.toml")
     guest.write("/etc/systemd/system/first-login.service", FIRST_LOGIN)
     guest.output("systemctl", "enable", "--no-reload", "first-login")
     guest.reboot()
@@ -151,7 +182,7 @@ def reboot(guest):
     armed = int(guest.unit("gpufence", "ActiveEnterTimestampMonotonic"))
     for later in ("systemd-user-sessions", "slurmd"):
         assert 0 < armed <= int(guest.unit(later, "ExecMainStartTimestampMonotonic"))
-    assert job_opens(guest) == [{0}]
+    assert job_opens(guest) == [{0}] and "last good settings" in status(guest)["warnings"][0]
 
 
 def remove(guest):
@@ -161,6 +192,12 @@ def remove(guest):
     eventually(lambda: guest.output("sinfo", "-ho", "%T") == "idle\n", "an idle node")
 
 
+STEPS = (
+    *(install, reboot_with_no_daemon, enforce, disturb),
+    *(load_a_driver_with_no_daemon, reboot_with_a_typo, remove),
+)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_from_installation_to_removal(tmp_path):
@@ -168,7 +205,7 @@ def test_from_installation_to_removal(tmp_path):
     files = {"/srv/first.deb": deb, "/srv/next.deb": with_another_program(deb, tmp_path)}
     with BootedGuest(files | FILES) as guest:
         try:
-            for step in (install, enforce, disturb, reboot, remove):
+            for step in STEPS:
                 step(guest)
         except Exception:
             print(guest.run("journalctl", "--lines=60").stdout)

@@ -30,9 +30,9 @@ def read() -> dict[str, str]:
     for path in _matching(_TEXTS):
         with contextlib.suppress(OSError):
             found[str(path)] = files.read_text(path)[:_MOST_CHARACTERS]
-    for path, status in _devices().items():
+    for name, status in _devices().items():
         numbers = f"{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}"
-        found[path] = f"{stat.filemode(status.st_mode)} {status.st_uid}:{status.st_gid} {numbers}"
+        found[name] = f"{stat.filemode(status.st_mode)} {status.st_uid}:{status.st_gid} {numbers}"
     return found
 
 

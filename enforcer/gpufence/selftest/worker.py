@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ..node import linux
@@ -17,8 +18,12 @@ _SILENCES = ("NVML gave no answer", "cannot ask NVML", "NVML crashed")
 def main() -> None:
     linux.set_parent_death_signal(signal.SIGKILL)
     task, *arguments = sys.argv[1:]
-    answer = {"access": _access, "nvml": _nvml, "runtime": _runtime}[task](*arguments)
-    print(json.dumps(answer), flush=True)
+    tasks: dict[str, Callable[..., object]] = {
+        "access": _access,
+        "nvml": _nvml,
+        "runtime": _runtime,
+    }
+    print(json.dumps(tasks[task](*arguments)), flush=True)
     sys.stdin.read()
 
 
