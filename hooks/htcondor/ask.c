@@ -28,8 +28,9 @@ bool has_work_to_lose(char *(*variable)(const char *name))
 {
 	const char *scratch = variable("_CONDOR_SCRATCH_DIR"), *iwd = variable("_CONDOR_JOB_IWD");
 	bool has_transferred = is_set(scratch) && is_set(iwd) && strcmp(scratch, iwd) == 0;
+	const char *earlier = variable("_CONDOR_JOB_PIDS"); /* -1 stands for an image's pull */
 
-	return has_transferred || is_set(variable("_CONDOR_JOB_PIDS"));
+	return has_transferred || (is_set(earlier) && strcmp(earlier, "-1") != 0);
 }
 
 /* One request and its reply. Returns 0, or why there was no reply. */

@@ -27,7 +27,7 @@ def test_case_62_a_root_container_opens_no_gpu(bare, docker):
 
 
 @pytest.mark.parametrize(
-    ("naming", "entry"), [(["--name=dcgm-exporter"], "dcgm-exporter"), ([], "image:lab/busybox")]
+    ("naming", "entry"), [(["--name=dcgm_exporter"], "dcgm_exporter"), ([], "image:lab/busybox")]
 )
 def test_the_line_for_a_monitor_survives_its_re_creation(bare, docker, naming, entry):
     def create_again():
@@ -64,6 +64,16 @@ def test_doctor_names_a_monitor_that_exited_for_want_of_gpus(bare, docker):
     assert opened(docker("run", "--name=dcgm", *EVERY_GPU, IMAGE, PROBE)) == [set()]
     bare.reload(bare.check("doctor")["found"]["loses-gpu"]["fix"])
     assert opened(docker("start", "--attach", "dcgm")) == [ALL]
+
+
+def test_doctor_exempts_no_persons_container_and_names_an_entry_that_matches_none(bare, docker):
+    bare.configure('exempt_containers = ["monitr", "image:docker.io/lab/other"]')
+    docker.hold("train", "/dev/nvidia0", "--user=1001")
+    report = bare.check("doctor")
+    assert report["found"]["loses-gpu"]["fix"].startswith("run it as a job, or under a grant")
+    assert sum(each["kind"] == "unknown-exemption" for each in report["notes"]) == 2
+    bare.configure('exempt_containers = ["image:docker.io/lab/busybox"]')
+    assert "unknown-exemption" not in bare.check("doctor", code=0)["found"]
 
 
 def test_the_recipe_for_an_admins_own_container(bare, docker):

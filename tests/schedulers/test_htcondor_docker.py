@@ -131,13 +131,57 @@ def test_a_restart_from_a_checkpoint_and_a_lost_ledger_keep_the_lease(pool):
     assert opened(job.file("probes")) == [job.minors] * 2
 
 
-def test_a_running_job_outlives_a_broken_configuration(pool):
+@pytest.mark.parametrize("edit", ["if half written", "DOCKER ="])
+def test_a_running_job_outlives_an_edit_of_the_configuration(pool, edit):
     job = submit(pool, "pause 1").paused()
-    pool.write(f"{POOL}/config.d/zz", "if half written\n")
+    pool.write(f"{POOL}/config.d/60-edit", f"{edit}\n")
     try:
         assert job.resume().finished().starts == 1
     finally:
-        pool.sh(f"rm {POOL}/config.d/zz")
+        pool.sh(f"rm {POOL}/config.d/60-edit")
+
+
+@contextlib.contextmanager
+def slow_create(pool):
+    pool.write("/run/site/before", 'while [ "$1" = create ] && [ -e /run/slow ]; do sleep 0.1; done')
+    pool.write("/run/slow", "")
+    pool.write("/run/site/calls", "", 0o666)
+    try:
+        yield lambda: until(lambda: "\ncreate " in pool.read("/run/site/calls"), "docker create")
+    finally:
+        pool.sh("rm /run/slow /run/site/before")
+
+
+def test_a_ledger_that_is_lost_during_create_keeps_the_job_fenced(pool):
+    with slow_create(pool) as await_create:
+        job = submit(pool, "probe; pause 1; probe")
+        await_create()
+        pool.stop_daemon()
+        pool.sh("rm /run/gpufence/ledger.json")
+        pool.start_daemon()
+        assert until(lambda: pool.leases().get(job.id), "its lease")["enforced"]
+    job.paused()
+    assert pool.check("verify", "--job", job.id, code=0) and pool.status()["warnings"] == []
+    assert job.resume().finished().opened == [job.minors] * 2
+
+
+def test_a_users_job_without_gpus_is_no_helper_of_their_other_job(pool):
+    job = submit(pool, "pause 1").paused()
+    for other in (submit(pool, "probe; pause 1", gpus=0), pool.submit("probe; pause 1", gpus=0)):
+        assert other.paused().opened == [set()]
+    assert "denied-outside-job" not in pool.check("verify", "--job", job.id, code=0)["found"]
+
+
+def test_an_engine_that_names_no_driver_makes_no_black_hole():
+    with docker_pool("25") as pool:
+        pool.start_fenced()
+        assert submit(pool).finished().opened != [set()]
+        pool.write("/run/site/before", '[ "$1" != info ] || exit 1')
+        assert (job := submit(pool).finished()).opened == [job.minors]
+        pool.stop_daemon()
+        pool.start_daemon()
+        submit(pool).refused("names no cgroup driver")
+        pool.await_ad("GpufencePausedUsers", "alice@test")
 
 
 def test_a_rollout_leaves_running_containers_alone(version):
@@ -148,10 +192,16 @@ def test_a_rollout_leaves_running_containers_alone(version):
         assert row["user"] == "alice" and "/docker/" in row["cgroup"] and len(row["can_open"]) == 4
         assert "integrate" in pool.check("doctor")["found"]["docker-universe"]["fix"]
 
-        pool.configure('mode = "audit"')
-        pool.start_daemon()
-        pool.integrate()
-        pool.tool("condor_reconfig")
+        with slow_create(pool) as await_create:
+            creating = submit(pool, "probe", "bob")
+            await_create()
+            pool.configure('mode = "audit"')
+            pool.start_daemon()
+            pool.integrate()
+            pool.tool("condor_reconfig")
+            pool.reload("")
+        assert (creating.finished().opened, creating.starts) == ([ALL], 1)
+        pool.reload('mode = "audit"')
         audited = submit(pool, "pause 1; probe", "bob").paused()
         pool.reload("")
         fenced = submit(pool, "probe; pause 1").paused()

@@ -42,6 +42,7 @@ _PATH = f"{ROOT}/usr/bin:{ROOT}/usr/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
 # A site's own DOCKER. There is no registry to pull from, and no terminal for a session.
 _CLIENT = f"""#!/bin/sh
 echo "$*" >>/run/site/calls
+[ ! -e /run/site/before ] || . /run/site/before
 [ "$1 $2" != "exec -ti" ] || {{ shift 2; set -- exec -i "$@"; }}
 [ "$1" = pull ] || PATH={_PATH} exec docker "$@"
 """

@@ -107,7 +107,7 @@ def helpers_of_a_job(site):
     site.sh("mkdir /run/proc; mount -t proc proc /run/proc")
     job = site.submit(HELPERS).paused()
     assert job.opened == [set(), set(), job.minors], job.file("err")
-    finding = site.check("verify", "--job", job.id, code=1)["found"]["denied-outside-job"]
+    finding = site.check("verify", "--job", job.id)["found"]["denied-outside-job"]
     assert "containers.md" in finding["fix"]
     job.resume().finished()
 

@@ -69,12 +69,12 @@ class Settings:
     ) -> None:
         """Arms the guard, or raises. `before` is the mode that the hooks have gone by."""
         await self.follow_users(_FIRST_LOOKUP_SECONDS)
-        await self.follow_containers(_FIRST_LOOKUP_SECONDS)
         mode = self._state.config.mode
         # Hooks stop passing jobs through before the adoption, and begin only after the guard does.
         if before == modes.DISARMED or not store.is_disarmed():
             store.write_mode(before if before == modes.ENFORCE else _for_hooks(mode))
         await self._adopt(node_was_open and mode != modes.OFF)
+        await self.follow_containers(_FIRST_LOOKUP_SECONDS)
         is_unproven = node_was_open or not paths.LEDGER.exists()  # it had the quarantines
         with self._state.paused():
             async with self._sparing_containers(self._state.config):
@@ -199,6 +199,8 @@ class Settings:
         self._write_mode(new.mode)  # first, so that no hook passes a job through unadopted
         if modes.milder(old.mode, new.mode) == old.mode:
             await self._adopt(node_was_open=True)
+            both = (*old.exempt_containers, *new.exempt_containers)
+            await self._exempt_containers.refresh(both, _LOOKUP_SECONDS)  # and the jobs' own
         else:
             # Before any exemption goes, or its owner would be denied in between.
             self._configure(replace(old, mode=new.mode))

@@ -11,6 +11,7 @@ from ..model import is_within
 from ..node import exemptions, processes
 from ..node.cgroups import Hierarchy
 from ..site import Site
+from ..verify.exemptions import exemptible_containers
 from . import losers
 from .losers import LOGINS, is_a_schedulers, is_person
 
@@ -27,6 +28,7 @@ def check(site: Site) -> Iterator[Finding]:
         for path in cgroups:
             yield from _cgroup(site, site.hierarchy, path, homes)
         if site.is_root:
+            yield from _containers(site, site.hierarchy)
             yield from losers.check(site, site.hierarchy, homes)
 
 
@@ -45,6 +47,14 @@ def _users(site: Site, uids: dict[str, int]) -> Iterator[Finding]:
         elif name not in Config.exempt_users and is_person(uids[name]):
             message = f"{name} is exempt, so a job of theirs that asks for no GPU opens every one"
             yield Finding("escapable-exemption", message, without, is_note=not site.schedulers)
+
+
+def _containers(site: Site, hierarchy: Hierarchy) -> Iterator[Finding]:
+    entries = site.config.exempt_containers
+    known = exemptible_containers(hierarchy) if entries else []
+    for entry in (each for each in entries if not any(c.is_among([each]) for c in known)):
+        without = site.setting("exempt_containers", [each for each in entries if each != entry])
+        yield note("unknown-exemption", f"no container matches {entry} now", without)
 
 
 def _homes_of_logins() -> Iterator[tuple[str, str]]:

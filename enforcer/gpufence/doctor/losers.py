@@ -36,6 +36,7 @@ _GPU_SERVICES = (
 )
 # They exit when they find no GPU, so only the engine's list shows them.
 _GPU_MONITORS = re.compile(r"dcgm|nvidia.gpu.exporter|(amd|rocm)[\w./-]*exporter")
+_ONLY_FOR_MONITORS = "# only for a monitor: one that computes needs a job or a grant"
 
 
 class _Loser(NamedTuple):
@@ -64,6 +65,10 @@ def _can_log_in(uid: int) -> bool:
     with contextlib.suppress(KeyError):
         return is_person(uid) and os.path.basename(pwd.getpwuid(uid).pw_shell) not in _NO_SHELLS
     return is_person(uid)
+
+
+def _is_a_persons(container: _Loser) -> bool:
+    return is_person(container.uid) and not _GPU_MONITORS.search(container.entry or "")
 
 
 def check(site: Site, hierarchy: Hierarchy, homes: dict[str, str]) -> Iterator[Finding]:
@@ -96,9 +101,12 @@ def check(site: Site, hierarchy: Hierarchy, homes: dict[str, str]) -> Iterator[F
         why = f"{user} is in no job there and is not exempt"
         if loser.in_container:
             why = "it is in no job, and no user's exemption reaches into a container"
-        if loser.entry:
-            wanted = (each.entry for each in found if each is loser or not each.is_gone)
-            fix = line("exempt_containers", wanted)
+        if loser.entry and _is_a_persons(loser):
+            fix = f"run it as a job, or under a grant; a monitor needs {loser.entry} in exempt_containers"
+        elif loser.entry:
+            others = (each for each in found if not (each.is_gone or _is_a_persons(each)))
+            fix = line("exempt_containers", (each.entry for each in (*others, loser)))
+            fix += "" if _GPU_MONITORS.search(loser.entry) else f"\n{_ONLY_FOR_MONITORS}"
         elif cgroup(loser):
             fix = line("exempt_cgroups", map(cgroup, found))
         elif account(loser):

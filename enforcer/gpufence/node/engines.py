@@ -25,7 +25,21 @@ _PODMAN_SETTINGS = "/etc/containers/storage.conf"
 _PODMAN_ROOT = "/var/lib/containers/storage"
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 _ID = re.compile(r"[0-9a-f]{64}")
-_MADE_UP_NAME = re.compile(r"[a-z]+_([a-z]+)\d?")  # as for a container that was given none
+# A container that was given no name gets one of these words, and a scientist's name.
+_MADE_UP_NAME = re.compile(
+    """(admiring|adoring|affectionate|agitated|amazing|angry|awesome|beautiful|blissful|bold|boring
+    |brave|busy|charming|clever|compassionate|competent|condescending|confident|cool|cranky|crazy
+    |dazzling|determined|distracted|dreamy|eager|ecstatic|elastic|elated|elegant|eloquent|epic
+    |exciting|fervent|festive|flamboyant|focused|friendly|frosty|funny|gallant|gifted|goofy
+    |gracious|great|happy|hardcore|heuristic|hopeful|hungry|infallible|inspiring|intelligent
+    |interesting|jolly|jovial|keen|kind|laughing|loving|lucid|magical|modest|musing|mystifying
+    |naughty|nervous|nice|nifty|nostalgic|objective|optimistic|peaceful|pedantic|pensive|practical
+    |priceless|quirky|quizzical|recursing|relaxed|reverent|romantic|sad|serene|sharp|silly|sleepy
+    |stoic|strange|stupefied|suspicious|sweet|tender|thirsty|trusting|unruffled|upbeat|vibrant
+    |vigilant|vigorous|wizardly|wonderful|xenodochial|youthful|zealous|zen)_[a-z]+[0-9]?""",
+    re.VERBOSE,
+)
+_HUB = re.compile(rf"(?<={IMAGE_PREFIX})(docker\.io/)?(library/)?")  # Docker leaves it out
 
 
 class Container(NamedTuple):
@@ -43,13 +57,12 @@ class Container(NamedTuple):
     @property
     def entry(self) -> str:
         """What to write in exempt_containers, so that it still applies after a re-creation."""
-        made_up = _MADE_UP_NAME.fullmatch(self.name)
-        is_made_up = made_up and self.image and made_up[1] not in self.image
+        is_made_up = self.image and _MADE_UP_NAME.fullmatch(self.name)
         return IMAGE_PREFIX + self.repository if is_made_up else self.name
 
     def is_among(self, entries: Collection[str]) -> bool:
         own = (self.name, IMAGE_PREFIX + self.image, IMAGE_PREFIX + self.repository)
-        return any(each in entries for each in own)
+        return not {_HUB.sub("", each) for each in own}.isdisjoint(_HUB.sub("", e) for e in entries)
 
 
 class Engines:

@@ -4,6 +4,7 @@ A scheduler's classes inherit from them, and so get the defaults of the methods 
 """
 
 from abc import abstractmethod
+import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -29,6 +30,7 @@ class Job:
     cgroup: Cgroup
     id: str | None = None
     uid: int | None = None  # only for a job in a container, whose cgroup is root's
+    is_awaited: bool = False  # its cgroup is empty, and no other job can have had it
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,10 @@ class Jobs(Protocol):
     def runs_container(self, name: str) -> bool:
         """Whether its name shows a container to be a job's, which no exemption is meant for."""
         return False
+
+    def unfenced_containers(self) -> re.Pattern[str] | None:
+        """Matches the names of containers whose jobs began unfenced, and have no lease yet."""
+        return None
 
     def is_job_cgroup(self, path: str) -> bool:
         """Whether the path shows a cgroup to be a job's, which may be empty while the job runs."""

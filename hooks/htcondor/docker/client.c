@@ -13,7 +13,8 @@
 #include "../ask.h"
 #include "../link.h"
 
-#define LAST_GOOD_PATH RUN_DIRECTORY "/htcondor-docker"
+#define LAST_GOOD_PATH "/var/lib/gpufence/htcondor-docker"
+#define USUAL_CLIENT "/usr/bin/docker"
 
 enum { OUTPUT_SIZE = 65536 };
 
@@ -68,9 +69,10 @@ static char *local_name_of_parent(void)
 
 /*
  * DOCKER can have no arguments, so the site's own value is read from the configuration, without
- * gpufence's lines. While that is broken, running jobs go on with the daemon's last reading.
+ * gpufence's lines. A starter reads its configuration only once, so its job must outlive a later
+ * edit: it then goes on with the value that the daemon or `integrate` last saved.
  */
-static char *find_client(void)
+static char *find_client(const char *command)
 {
 	static char output[OUTPUT_SIZE], last_good[PATH_MAX];
 	char *name = local_name_of_parent(), *last_line;
@@ -83,9 +85,15 @@ static char *find_client(void)
 		words[5] = "DOCKER";
 	}
 	if (read_output(words, "GPUFENCE_SKIP_OWN_LINES=true", output, sizeof(output)) != 0) {
-		if (after_prefix(output, "Not defined") == NULL &&
-		    find_line(LAST_GOOD_PATH, "", last_good, sizeof(last_good)))
+		bool is_startds_test = strcmp(command, "-v") == 0;
+
+		if (is_startds_test && after_prefix(output, "Not defined") != NULL)
+			fail(EXIT_CANNOT_RUN, "the site has no DOCKER", output);
+		if (find_line(LAST_GOOD_PATH, "", last_good, sizeof(last_good)))
 			return last_good;
+		/* No container begins round the site's own client, which may guard what it may do. */
+		if (!is_startds_test && strcmp(command, "create") != 0 && strcmp(command, "run") != 0)
+			return USUAL_CLIENT;
 		fail(EXIT_CANNOT_RUN, "cannot read the site's own DOCKER", output);
 	}
 	if ((length = strlen(output)) > 0 && output[length - 1] == '\n')
@@ -108,7 +116,7 @@ static char **command_line(char **words, char **first)
 	size_t at = 0, count = count_of(words) + count_of(first);
 	char **line = calloc(count + 3, sizeof(*line)), *program;
 
-	program = client = client != NULL ? client : find_client();
+	program = client = client != NULL ? client : find_client(*words != NULL ? *words : "");
 	if (line == NULL)
 		fail(EXIT_CANNOT_RUN, program, strerror(errno));
 	if (strcmp(basename(program), DOCKER_WRAPPER) == 0)

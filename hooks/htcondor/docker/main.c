@@ -77,20 +77,17 @@ static _Noreturn void create_in_lease(char **words, char *granted)
 static void create_with_gpus(char **words)
 {
 	static char reply[LINE_SIZE];
-	const char *driver = ask_cgroup_driver(), *reason = "`docker info` names no cgroup driver";
+	const char *driver = ask_cgroup_driver();
 	int patience_seconds = has_work_to_lose(job_variable) ? OUTAGE_SECONDS : RESTART_SECONDS;
 	char fields[64];
 
-	if (driver != NULL) {
-		snprintf(fields, sizeof(fields), ", \"driver\": \"%s\"", driver);
-		if (ask_daemon("fence-htcondor-container", fields, patience_seconds, reply,
-			       sizeof(reply)) &&
-		    after_prefix(reply, "options ") != NULL)
-			create_in_lease(words, reply + strlen("options "));
-		reason = reason_in(reply);
-	}
+	/* Even with no driver: the daemon may know it, and else keeps the job from coming back. */
+	snprintf(fields, sizeof(fields), ", \"driver\": \"%s\"", driver != NULL ? driver : "");
+	if (ask_daemon("fence-htcondor-container", fields, patience_seconds, reply, sizeof(reply)) &&
+	    after_prefix(reply, "options ") != NULL)
+		create_in_lease(words, reply + strlen("options "));
 	if (is_enforcing())
-		create_to_refuse(words, reason);
+		create_to_refuse(words, reason_in(reply));
 }
 
 /* condor_ssh_to_job would set the job's variables again, with the host's numbers. */

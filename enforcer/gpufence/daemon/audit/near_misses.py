@@ -3,9 +3,11 @@
 That is how a helper shows that has left the job's cgroup, as after `systemd-run --user`.
 """
 
+from collections.abc import Collection
+
 from ...fence import Denial
 from ...ledger import Ledger
-from ...model import Gpu, Identity, Lease
+from ...model import Cgroup, Gpu, Identity, Lease
 from ..watch.users import Users
 
 _MOST_PLACES_OF_A_JOB = 8
@@ -33,6 +35,12 @@ class NearMisses:
     def forget_ended_jobs(self) -> None:
         live = {lease.identity for lease in self._ledger.live()}
         self._places = {job: each for job, each in self._places.items() if job in live}
+
+    def forget_those_in(self, cgroups: Collection[Cgroup]) -> None:
+        """These are jobs'. One without GPUs tries them all, as nvidia-smi does, and is no helper."""
+        for places in self._places.values():
+            for path in [p for p in places if p and any(each.contains(p) for each in cgroups)]:
+                del places[path]
 
     def of(self, lease: Lease) -> list[tuple[Gpu, str | None]]:
         return [(gpu, path) for path, gpu in self._places.get(lease.identity, {}).items()]

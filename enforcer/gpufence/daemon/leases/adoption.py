@@ -124,7 +124,7 @@ class Adoption:
         recovered = found if found and found.origin == "recovered" else None
         if not (recovered or node_was_open):
             return
-        if recovered and not self._processes.is_populated(recovered):
+        if recovered and not (job.is_awaited or self._processes.is_populated(recovered)):
             return  # its grants may be an earlier job's
         if own:
             await self._queue.attach(own, job.cgroup, has_begun=True, instead_of=recovered)

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ... import protocol, store, trail
+from ...background import in_thread
+from ...coalesce import SharedCall
 from ...fence import Fence
 from ...fence.rules import Opener
 from ...findings import some
@@ -12,7 +14,7 @@ from ...model import Gpu, Lease
 from ...node import processes
 from ...protocol import Reply
 from ...scan.child import ScannerChild
-from ...schedulers.api import Caller, Route
+from ...schedulers.api import Caller, Jobs, Route
 from ...timeouts import wait_for
 from ..audit.denials import DenialLog
 from ..audit.log import AuditLog
@@ -35,6 +37,7 @@ class StatusReport:
         settings: Settings,
         denials: DenialLog,
         audit_log: AuditLog,
+        schedulers: Collection[Jobs],
         other_warnings: Sequence[Callable[[], list[str]]],
     ) -> None:
         self._fence = fence
@@ -46,6 +49,9 @@ class StatusReport:
         self._denials = denials
         self._audit_log = audit_log
         self._other_warnings = other_warnings
+        self._running_jobs = SharedCall(
+            lambda: in_thread(lambda: [job for each in schedulers for job in each.running()])
+        )
 
     def routes(self) -> list[Route]:
         return [
@@ -99,6 +105,9 @@ class StatusReport:
 
     async def _near_misses(self, _: protocol.NearMisses, caller: Caller) -> Reply:
         await self._denials.report()
+        if any(map(self._denials.near_misses.of, self._ledger.live())):
+            running = await self._running_jobs.result()
+            self._denials.near_misses.forget_those_in([job.cgroup for job in running])
         found = [
             {"job": lease.name, "user": lease.user, "gpu": str(gpu), "cgroup": path}
             for lease in self._ledger.live()

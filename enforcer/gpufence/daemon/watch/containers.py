@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 from collections.abc import Callable, Collection, Sequence
 
 from ... import files, paths
@@ -25,7 +26,8 @@ _NAME_SECONDS = 2
 class ExemptContainers:
     """Turns the names in exempt_containers into ids, as soon as an engine creates a container.
 
-    That comes before the container's start, so its first open already finds the exemption.
+    That comes before the container's start, so its first open already finds the exemption. A job
+    that began unfenced has it too, until the daemon has found its container and watches it.
     """
 
     def __init__(self, schedulers: Collection[Jobs], in_force: Exemptions) -> None:
@@ -41,7 +43,7 @@ class ExemptContainers:
 
     async def refresh(self, entries: Sequence[str], seconds: float) -> None:
         """Waits that long at most. Until a reading ends, the last ids stay in force."""
-        if entries or self._entries or self.ids:
+        if entries or self._entries or self.ids or self._unfenced():
             self._entries = entries
             await asyncio.wait([in_background(self._readings.result())], timeout=seconds)
 
@@ -57,11 +59,15 @@ class ExemptContainers:
         """A job chooses its image, and so must gain nothing by it."""
         return any(jobs.runs_container(container.name) for jobs in self._schedulers)
 
+    def _unfenced(self) -> list[re.Pattern[str]]:
+        return list(filter(None, (jobs.unfenced_containers() for jobs in self._schedulers)))
+
     async def _read(self) -> None:
-        entries = self._entries
-        found, has_new_watch = await in_thread(self._read_and_watch, bool(entries))
+        entries, unfenced = self._entries, self._unfenced()
+        found, has_new_watch = await in_thread(self._read_and_watch, bool(entries or unfenced))
         exempt = (each.id for each in found if each.is_among(entries) and not self._is_a_job(each))
-        self.ids = frozenset(exempt)
+        of_jobs = (each.id for each in found if any(p.fullmatch(each.name) for p in unfenced))
+        self.ids = frozenset((*exempt, *of_jobs))
         self.on_change()
         if has_new_watch:  # for what came before it
             in_background(self._readings.result())

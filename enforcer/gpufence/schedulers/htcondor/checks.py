@@ -1,6 +1,7 @@
 """Doctor's checks of HTCondor's configuration, as its startd would read it now."""
 
 import asyncio
+import contextlib
 import os
 import re
 import shutil
@@ -19,6 +20,7 @@ Version = tuple[int, ...]
 
 _INTEGRATE = "gpufence integrate htcondor --write && condor_reconfig"
 _LAST = "gpufence integrate htcondor --write --file FILE   # which `condor_config_val -v {}` names"
+_LONGEST_SCRIPT = 1 << 20
 _HOOKS_KEEP_CGROUPS = (24, 8, 1)
 
 
@@ -184,12 +186,16 @@ def _docker(
             )
     if startd and site.is_root and configuration.docker_names(settings):
         path = processes.environment_variable(startd.process, "PATH") or os.defpath
-        if not shutil.which("condor_config_val", path=path):
-            message = (
-                "the Docker wrapper needs condor_config_val, which is not on the startd's PATH"
-            )
-            fix = "add its folder to the PATH that condor_master starts with"
-            yield Finding("docker-universe", message, fix, is_note=not shutil.which("docker"))
+        if not (shutil.which("condor_config_val", path=path) or docker.SAVED_CLIENT.exists()):
+            message = "the Docker wrapper finds no condor_config_val on the startd's PATH"
+            yield Finding("docker-universe", message, _INTEGRATE, is_note=not may_run)
+    with contextlib.suppress(OSError):
+        client = Path(docker.SAVED_CLIENT.read_text().split()[-1])
+        with client.open("rb") as file:
+            text = file.read(_LONGEST_SCRIPT)
+        if text.startswith(b"#!") and b"--cgroup-parent" in text:
+            message = f"{client} may replace the --cgroup-parent that gives a Docker job its GPUs"
+            yield Finding("docker-universe", message, "set it in DOCKER_EXTRA_ARGUMENTS instead")
     parents = docker.sites_parents(_for("STARTER", "DOCKER_EXTRA_ARGUMENTS", settings))
     names = {Path(each).name for each in parents[-1:]}
     for path in (each for each in site.config.exempt_cgroups if Path(each).name in names):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpufence_hooks.tools import ToolError, run
 
-from ... import gpulist
+from ... import files, gpulist, paths, store
 from ...errors import RefusedError
 from ...model import Cgroup, Lease, ProcessId
 from ...node import containers, engines, processes
@@ -18,8 +18,9 @@ from ..tools import ANSWER_SECONDS
 
 DRIVERS = ("cgroupfs", "systemd")
 CONTAINER_NAME = re.compile(r"HTCJob\d+_\d+_.*_PID(\d+)")
+SAVED_CLIENT = paths.STATE / "htcondor-docker"
 
-_OUR_CGROUP = re.compile(r"[/-]gpufence_\w+_PID\d+(\.slice)?\Z")
+_OUR_CGROUP = re.compile(r"[/-]gpufence_\w+_PID(\d{1,9})(\.slice)?\Z")
 _PLAIN_PATH = re.compile(r"[!-~]+")
 _SLICE = re.compile(r"(-|[^/-]+(-[^/-]+)*)\.slice")
 
@@ -33,6 +34,14 @@ class Parent(NamedTuple):
     @property
     def option(self) -> str:
         return f"--cgroup-parent={PurePosixPath(self.path).name if self.is_slice else self.path}"
+
+
+def save_client(client: str) -> None:
+    """The wrapper goes by this file where HTCondor's configuration does not name the site's own."""
+    with contextlib.suppress(OSError):
+        if client and not (SAVED_CLIENT.exists() and SAVED_CLIENT.read_text() == f"{client}\n"):
+            store.make_state_directory()
+            files.replace(SAVED_CLIENT, f"{client}\n", 0o644, durable=True)
 
 
 def parent_for(starter: ProcessId, slot: str, driver: str, extra_arguments: str) -> Parent:
@@ -101,15 +110,21 @@ def is_ours(cgroup_path: str) -> bool:
     return bool(_OUR_CGROUP.search(cgroup_path))
 
 
+def starter_of(cgroup_path: str) -> ProcessId | None:
+    """Returns the process that one of our cgroups is named after."""
+    found = _OUR_CGROUP.search(cgroup_path)
+    return processes.identify(int(found[1])) if found else None
+
+
 def options(lease: Lease, parent: Parent, variables: dict[str, str] | None) -> list[str]:
     """What `docker create` needs. `variables` is None for a job that is not fenced."""
     if variables is None:
         return [parent.option]
     # HTCondor takes the n of CUDAn for a minor, and passes no device for a MIG instance.
-    files = (
+    own = (
         file.path for gpu in lease.gpus for file in gpu.files if gpu.amd or file not in gpu.drm
     )
-    devices = [f"--device={path}" for path in dict.fromkeys(files) if os.path.exists(path)]
+    devices = [f"--device={path}" for path in dict.fromkeys(own) if os.path.exists(path)]
     settings = [f"{name}={value}" for name, value in variables.items()]
     if gpulist.ROCM in variables:
         settings += ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")  # with no value, it is unset

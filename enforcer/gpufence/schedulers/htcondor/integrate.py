@@ -18,6 +18,7 @@ from . import (
     SKIP_VARIABLE,
     WRAPPER_FILE,
     advert,
+    docker,
     offline,
 )
 from .configuration import (
@@ -110,6 +111,9 @@ def update(file: Path | None, writes: bool) -> Integration:
             raise GpufenceError(f"HTCondor rejects the result, so it is undone: {error}") from error
         for path in (each for each, text in texts.items() if not text):
             path.unlink()
+    if writes:
+        site = asyncio.run(_site().settings())
+        docker.save_client(site.get("STARTER.DOCKER", site.get("DOCKER", "")))
     if writes or not found.changed:
         asyncio.run(_check_in_force(found))
     return found

@@ -3,9 +3,10 @@
 import contextlib
 import logging
 import math
+import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ...background import in_thread
 from ...errors import RefusedError, SchedulerError
@@ -33,6 +34,7 @@ class HtcondorJobs(Jobs):
         self.hierarchy = hierarchy
         self._startds: dict[ProcessId, Startd] = {}
         self._engines = Engines()
+        self.unfenced_starters: Callable[[], list[ProcessId]] = list  # the watch knows them
 
     def owner_of(self, process: ProcessId) -> ProcessId | None:
         return starters.starter_above(process)
@@ -43,6 +45,10 @@ class HtcondorJobs(Jobs):
 
     def runs_container(self, name: str) -> bool:
         return bool(docker.CONTAINER_NAME.fullmatch(name))
+
+    def unfenced_containers(self) -> re.Pattern[str] | None:
+        pids = "|".join(str(each.pid) for each in self.unfenced_starters())
+        return re.compile(rf"HTCJob.*_PID({pids})") if pids else None
 
     def is_job_cgroup(self, path: str) -> bool:
         return docker.is_ours(path)
@@ -90,10 +96,22 @@ class HtcondorJobs(Jobs):
                 try:
                     jobs += filter(None, [self.job_behind(process, starter)])
                 except (RefusedError, OSError) as error:
-                    log.info("not adopting %s: %s", processes.describe(process), error)
+                    with contextlib.suppress(OSError):
+                        if not starters.is_client(process, starter):
+                            log.info("not adopting %s: %s", processes.describe(process), error)
             with contextlib.suppress(RefusedError, OSError):
                 jobs += [] if children else self._resting_job(starter, startd)
-        return list(dict.fromkeys(jobs))
+        return list(dict.fromkeys([*jobs, *self._awaited_containers(jobs)]))
+
+    def _awaited_containers(self, found: list[Job]) -> Iterator[Job]:
+        """Finds the jobs whose container is yet to start, in the cgroup that was made for it."""
+        has_startd = bool(starters.running_startds())
+        for cgroup in self.hierarchy.descendants("/", _DEEPEST_JOB_CGROUP) if has_startd else ():
+            with contextlib.suppress(RefusedError, OSError):
+                starter = docker.starter_of(cgroup.path)
+                if starter and self.startd_of(starter) and all(j.owner != starter for j in found):
+                    slot = starters.slot_name(processes.command_line(starter))
+                    yield Job(starter, slot, cgroup, uid=starters.job_uid(starter), is_awaited=True)
 
     def _resting_job(self, starter: ProcessId, startd: Startd) -> list[Job]:
         """Finds a job that uploads a checkpoint, and so is only an empty cgroup."""

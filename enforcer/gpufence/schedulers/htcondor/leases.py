@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 
 from ... import trail
 from ...background import in_thread
-from ...errors import GpufenceError, describe
+from ...errors import GpufenceError, RefusedError, describe
 from ...model import Lease, ProcessId
 from ...node import processes
 from ...node.members import members
@@ -30,6 +30,7 @@ class HtcondorLeases:
         self._leases = daemon.leases
         self._ledger = daemon.state.ledger
         self._advertiser = advertiser
+        self._last_driver = ""
         self._locks: weakref.WeakValueDictionary[ProcessId, asyncio.Lock]
         self._locks = weakref.WeakValueDictionary()
 
@@ -47,6 +48,9 @@ class HtcondorLeases:
         uid = await in_thread(starters.job_uid, starter)
         async with self._request(caller, starter, uid) as about:
             slot = starters.slot_name(processes.command_line(starter))
+            driver = self._last_driver = driver or self._last_driver
+            if not driver:
+                raise RefusedError("the site's DOCKER names no cgroup driver when asked for `info`")
             extra = await self._jobs.setting_for(starter, "DOCKER_EXTRA_ARGUMENTS")
             parent = await in_thread(docker.parent_for, starter, slot, driver, extra)
             async with self._leases.making(parent.path):

@@ -35,10 +35,10 @@ class FenceContainer(_PlainRequest):
     """From the Docker wrapper, which has asked the engine for its cgroup driver."""
 
     op = "fence-htcondor-container"
-    driver: str
+    driver: str  # empty if the engine did not say
 
     def __post_init__(self) -> None:
-        if self.driver not in DRIVERS:
+        if self.driver not in (*DRIVERS, ""):
             raise ProtocolError(f"malformed request: the driver must be {' or '.join(DRIVERS)}")
 
     def encode_reply(self, reply: Reply) -> bytes:

@@ -78,6 +78,7 @@ class HtcondorWatch:
         self._readings = SharedCall(self._read_wirings)
         self._reading: asyncio.Task[None] | None = None
         self._new_cgroups = NewCgroups(daemon.hierarchy, self._lease_early)
+        jobs.unfenced_starters = self._unfenced_starters
 
     async def start(self, node_was_open: bool) -> None:
         """Finds the starters that are already there. Some may still be transferring their input."""
@@ -109,6 +110,14 @@ class HtcondorWatch:
             is_idle = known.look is None or known.look.done()
             if known.children and is_idle and not known.is_settled:
                 known.look = in_background(self._look_at_children(starter, known))
+
+    def _unfenced_starters(self) -> list[ProcessId]:
+        """One may still be pulling its image, and its container will meet no wrapper."""
+        return [
+            starter
+            for starter, known in self._starters.items()
+            if known.began_unfenced and not (known.has_had_lease or known.is_settled)
+        ]
 
     async def _find_startds(self) -> None:
         for process in await in_thread(starters.running_startds):

@@ -10,11 +10,10 @@ from ... import files, paths
 from ...background import in_thread
 from ...node import processes
 from ...timeouts import now
-from . import SKIP_VARIABLE, configuration
+from . import SKIP_VARIABLE, configuration, docker
 from .startd import Startd
 
 _RETRY_SECONDS = 60
-_SITES_DOCKER = paths.RUN / "htcondor-docker"
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,8 @@ class Wiring:
         parents = frozenset(str(top / base.strip("/")) for top in tops)
         unwrapped = configuration.unwrapped_docker(settings)
         if configuration.docker_names(settings):
-            await _save_sites_docker(startd)
+            client = await startd.starters_setting("DOCKER", None, **{SKIP_VARIABLE: "true"})
+            in_thread(docker.save_client, client)
         docker_flaw = unwrapped and f"{unwrapped} is {settings[unwrapped]}"
         return cls(configuration.wrapper_flaw(settings), parents, changes, docker_flaw)
 
@@ -58,13 +58,6 @@ class Wiring:
     def last_change(self) -> float:
         """When a file last changed, as a Unix time."""
         return max(self.changes.values(), default=0) / 1e9
-
-
-async def _save_sites_docker(startd: Startd) -> None:
-    """The Docker wrapper goes by this file while HTCondor's configuration cannot be read."""
-    client = await startd.starters_setting("DOCKER", None, **{SKIP_VARIABLE: "true"})
-    with contextlib.suppress(OSError):
-        files.replace(_SITES_DOCKER, f"{client}\n", 0o644)
 
 
 def _change_times(names: Iterable[str]) -> dict[str, int]:
