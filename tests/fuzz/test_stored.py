@@ -143,7 +143,7 @@ def test_a_damaged_line_hides_no_other_and_breaks_no_view(line):
         for name in ("0", NODE[4].uuid, "renderD131"):
             assert set(map(reader.concerning(name, NODE), records)) <= {True, False}
         view.show_records(records)
-        view.show_summary(history.summarise(records), records[0]["time"])
+        view.show_summary(history.summarise(records), records[0]["time"], None)
         tenures, held = history.tenures_at(records, at), history.quarantines_at(records, at)
         view.show_tenures(tenures, held, at, records[0]["time"])
 

@@ -102,6 +102,9 @@ def test_a_misspelt_key_changes_nothing(node):
     node.configure('mode = "audit"\nexempt_user = ["alice"]\n')
     assert "'exempt_user'" in one_line(node.gpufence("daemon", "--check"))
     node.stop_daemon()
+    assert "'exempt_user'" in node.start_daemon().peek().stderr
+    node.stop_daemon()
+    node.sh("rm /var/lib/gpufence/settings.json")  # as the first release leaves it
     assert "'exempt_user'" in one_line(node.gpufence("daemon"))
     assert (node.opens(cgroup=job), node.opens()) == ({2}, set())
     assert node.read("/run/gpufence/mode") == "enforce\n"

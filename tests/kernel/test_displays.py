@@ -71,7 +71,8 @@ def test_metrics_with_and_without_the_daemon(node):
 
     node.stop_daemon()
     down = {"gpufence_daemon_up": 0, "gpufence_guard_armed": 1}
-    assert samples(node.output(GPUFENCE, "metrics")) == down
+    modes = {name: value for name, value in samples(text).items() if "gpufence_mode" in name}
+    assert samples(node.output(GPUFENCE, "metrics")) == down | modes
 
 
 @pytest.mark.parametrize("options", [(), ("--json",)])

@@ -56,14 +56,16 @@ def test_case_56_a_typo_and_a_reboot_leave_the_last_good_settings(node):
 
 
 @pytest.mark.parametrize(("before", "named"), [("enforce", "audit"), ("audit", "enforce")])
-def test_beside_a_typo_the_milder_mode_counts(bare, before, named):
+def test_beside_a_typo_the_last_good_mode_counts_and_no_job_is_refused_meanwhile(
+    bare, before, named
+):
     bare.configure(f'mode = "{before}"')
     bare.start_daemon()
     bare.configure(f'mode = "{named}"\n{TYPO}')
     reboot(bare)
     assert mode_for_hooks(bare) == "audit"
     bare.start_daemon()
-    assert bare.status()["mode"] == "audit" and bare.opens() == ALL
+    assert bare.status()["mode"] == before and (bare.opens() == ALL) == (before == "audit")
 
 
 def test_an_enforcing_node_is_closed_although_its_daemon_cannot_start(node):

@@ -1,6 +1,6 @@
 """`verify`, `doctor`, the log and a change of mode, beside a real pool."""
 
-from support.node import ALL, GPUFENCE, WRAPPER
+from support.node import ALL, GPUFENCE, WRAPPER, until
 from support.pool import DISCOVERY, HOLD_A_GPU, POOL, Pool
 
 HIDING = "STARTER_HIDE_GPU_DEVICES = true\n"

@@ -143,7 +143,9 @@ def test_a_running_job_outlives_an_edit_of_the_configuration(pool, edit):
 
 @contextlib.contextmanager
 def slow_create(pool):
-    pool.write("/run/site/before", 'while [ "$1" = create ] && [ -e /run/slow ]; do sleep 0.1; done')
+    pool.write(
+        "/run/site/before", 'while [ "$1" = create ] && [ -e /run/slow ]; do sleep 0.1; done'
+    )
     pool.write("/run/slow", "")
     pool.write("/run/site/calls", "", 0o666)
     try:

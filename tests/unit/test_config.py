@@ -27,14 +27,18 @@ def read(tmp_path):
 
 def test_the_defaults(tmp_path, read):
     users = ("root", "condor", "nvidia-persistenced", "nvpd", "nvidia-dcgm")
-    assert load(tmp_path / "absent") == read("") == Config("enforce", users, (), "index", 30, None)
+    assert (
+        load(tmp_path / "absent")
+        == read("")
+        == Config("enforce", users, (), (), False, "index", 30, None)
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_however_it_was_saved(read, encoding, newline):
     saved = CLEAN.replace("\n", newline).encode(encoding)
-    assert read(saved) == Config("audit", ("root",), ("/user.slice",), "uuid", 5, 0.5)
+    assert read(saved) == Config("audit", ("root",), ("/user.slice",), (), False, "uuid", 5, 0.5)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +51,7 @@ def test_however_it_was_saved(read, encoding, newline):
         ("kill_seconds = 1", "it belongs under [handover]"),
         ('[handover]\nmode = "audit"', "it belongs above [handover]"),
         ("handover = 1", "must be a table"),
-        ('mode = "Enforce"', 'mode must be "enforce" or "audit", not \'Enforce\''),
+        ('mode = "Enforce"', 'mode must be "enforce", "audit" or "off", not \'Enforce\''),
         ('exempt_users = "root"', "exempt_users must be a list"),
         ('exempt_users = ["root, condor"]', "exempt_users must be a list"),
         ("exempt_users = [0]", "exempt_users must be a list"),

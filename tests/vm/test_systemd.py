@@ -59,10 +59,11 @@ StandardOutput=file:/run/first-login
 [Install]
 WantedBy=multi-user.target
 """
+NEVER = "[Unit]\nConditionPathExists=/never\n"
 FILES = {
     "/srv/prober": PROBER,
     # Under emulation it is slow, and the stand-ins need none of it.
-    "/etc/systemd/system/systemd-udev-trigger.service.d/no.conf": "[Unit]\nConditionPathExists=/no\n",
+    "/etc/systemd/system/systemd-udev-trigger.service.d/no.conf": NEVER,
     "/etc/slurm/slurm.conf": SLURM_CONF,
     "/etc/slurm/gres.conf": "Name=gpu File=/dev/nvidia[0-3]\n",
 }

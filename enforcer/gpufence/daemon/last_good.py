@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from dataclasses import replace
 from pathlib import Path
 
 from gpufence_hooks import modes
@@ -29,9 +28,7 @@ def for_start(file: Path) -> tuple[Config, str | None]:
     except ConfigError as error:
         if (last := store.load_settings(file)) is None:
             raise
-        # A typo elsewhere must not overrule an admin who has turned enforcement off.
-        mode = modes.milder(last.mode, modes.named_in(file) or last.mode)
-        return replace(last, mode=mode), str(error)
+        return last, str(error)
 
 
 class LastGood:

@@ -184,7 +184,15 @@ class _Parts:
         warnings = [each.warnings for each in self.hooks]
         warnings += (missed.warnings, scans.warnings, audit_log.writer.warnings)
         self.status = status = StatusReport(
-            fence, state, gpus, self.scanner, settings, denials, audit_log, all_jobs.values(), warnings
+            fence,
+            state,
+            gpus,
+            self.scanner,
+            settings,
+            denials,
+            audit_log,
+            all_jobs.values(),
+            warnings,
         )
         lease_commands = LeaseCommands(
             hierarchy, state, queue, teardowns, scans, own_cgroups, gpus, users, audit_log

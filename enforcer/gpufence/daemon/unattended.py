@@ -31,7 +31,9 @@ log = logging.getLogger(__name__)
 
 def after_failed_start(before: str, file: Path, config: Config | None) -> None:
     """Makes nothing stricter than the hooks' mode before the start: no job has been adopted."""
-    wanted = config.mode if config else modes.named_in(file) or before
+    # A file with a fault changes nothing, but can tell the mode of a node that has had none.
+    named = None if paths.MODE.exists() else modes.named_in(file)
+    wanted = config.mode if config else named or before
     mode = modes.DISARMED if store.is_disarmed() else modes.milder(before, wanted)
     try:
         if mode == modes.DISARMED:
@@ -42,7 +44,8 @@ def after_failed_start(before: str, file: Path, config: Config | None) -> None:
         elif config and modes.remembered() == modes.ENFORCE and not paths.UNFENCED.exists():
             _close(config)
     except (GpufenceError, OSError) as error:
-        log.error("the guard stays as it is: %s", describe(error))
+        if describe(error) != store.read_failure():
+            log.error("the guard stays as it is: %s", describe(error))
         with contextlib.suppress(OSError):
             store.write_mode(modes.DISARMED if mode == modes.DISARMED else before)
 

@@ -102,7 +102,8 @@ def check(site: Site, hierarchy: Hierarchy, homes: dict[str, str]) -> Iterator[F
         if loser.in_container:
             why = "it is in no job, and no user's exemption reaches into a container"
         if loser.entry and _is_a_persons(loser):
-            fix = f"run it as a job, or under a grant; a monitor needs {loser.entry} in exempt_containers"
+            if_monitor = f"if it is a monitor, add {loser.entry} to exempt_containers"
+            fix = f"run it as a job, or under a grant; {if_monitor}"
         elif loser.entry:
             others = (each for each in found if not (each.is_gone or _is_a_persons(each)))
             fix = line("exempt_containers", (each.entry for each in (*others, loser)))

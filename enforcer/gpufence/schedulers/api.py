@@ -3,8 +3,8 @@
 A scheduler's classes inherit from them, and so get the defaults of the methods that have one.
 """
 
-from abc import abstractmethod
 import re
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto

@@ -37,7 +37,7 @@ class NearMisses:
         self._places = {job: each for job, each in self._places.items() if job in live}
 
     def forget_those_in(self, cgroups: Collection[Cgroup]) -> None:
-        """These are jobs'. One without GPUs tries them all, as nvidia-smi does, and is no helper."""
+        """These are jobs'. One without GPUs may try them all, and is no helper."""
         for places in self._places.values():
             for path in [p for p in places if p and any(each.contains(p) for each in cgroups)]:
                 del places[path]

@@ -121,9 +121,7 @@ def options(lease: Lease, parent: Parent, variables: dict[str, str] | None) -> l
     if variables is None:
         return [parent.option]
     # HTCondor takes the n of CUDAn for a minor, and passes no device for a MIG instance.
-    own = (
-        file.path for gpu in lease.gpus for file in gpu.files if gpu.amd or file not in gpu.drm
-    )
+    own = (file.path for gpu in lease.gpus for file in gpu.files if gpu.amd or file not in gpu.drm)
     devices = [f"--device={path}" for path in dict.fromkeys(own) if os.path.exists(path)]
     settings = [f"{name}={value}" for name, value in variables.items()]
     if gpulist.ROCM in variables:

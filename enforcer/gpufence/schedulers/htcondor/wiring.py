@@ -1,12 +1,11 @@
 """Whether HTCondor's files give each new starter our wrapper. A starter reads them as it starts."""
 
-import contextlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
-from ... import files, paths
+from ... import files
 from ...background import in_thread
 from ...node import processes
 from ...timeouts import now
