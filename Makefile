@@ -62,7 +62,7 @@ fuzz: $(VENV)/.dev
 	FUZZ_EXAMPLES=$(or $(EXAMPLES),5000) $(BIN)/pytest --numprocesses auto --timeout 0 tests/fuzz
 
 # BENCH chooses among them: sudo make bench BENCH='opens scans'
-bench: root $(VENV)/.dev build/htcondor-25/.ready
+bench: root $(VENV)/.dev build/htcondor-25/.ready build/released/.ready
 	@packaging/apt-ensure iproute2 util-linux $(ALTERNATIVES)
 	@$(DRIVER) bench $(BENCH)
 

@@ -186,6 +186,11 @@ class Gpu:
             return False  # whatever is in its slot now must prove that it is the same
         return self.key == other.key if self.amd or other.amd else self.address == other.address
 
+    @property
+    def in_full(self) -> str:
+        """For a message about broken hardware. Index, minor and Slurm's IDX can all differ."""
+        return str(self) if self.address in str(self) else f"{self} at {self.address}"
+
     def __str__(self) -> str:
         if self.index is None:
             return f"GPU {self.short_id}"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .gpu import Device
 from .gpu import Gpu as Gpu
+from .names import NO_NAMES, Names, owner
 
 
 def is_within(cgroup_path: str, top: str) -> bool:
@@ -70,6 +71,7 @@ class Lease:
     state: State = State.LEASED
     killed: tuple[ProcessId, ...] | None = None  # the processes that outlived its one kill
     began: float = 0  # Unix time; for an adopted job, when it was found
+    known_as: Names = NO_NAMES
 
     @property
     def identity(self) -> Identity:
@@ -92,7 +94,11 @@ class Lease:
         return {device for gpu in self.gpus for device in gpu.devices}
 
     def __str__(self) -> str:
-        return f"job {self.name} ({', '.join(filter(None, (self.user, self.slot)))})"
+        submitter = owner(self.known_as._asdict()) or self.user
+        user = self.user if submitter == self.user else f"{submitter} as {self.user}"
+        return (
+            f"job {self.name} ({', '.join(filter(None, (self.known_as.alias, user, self.slot)))})"
+        )
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,13 @@ class FlushLog(Request):
     op = "flush-log"
 
 
+@dataclass(frozen=True)
+class FlushUse(Request):
+    """The same, and also records how long each running job has held its GPUs."""
+
+    op = "flush-use"
+
+
 def check_uid(uid: int) -> None:
     if not 0 <= uid < 2**32 - 1:
         raise ProtocolError(f"{uid} is not a uid")

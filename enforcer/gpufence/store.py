@@ -17,6 +17,7 @@ from . import config, files, paths
 from .errors import ConfigError, GpufenceError
 from .ledger import Ledger
 from .model import Cgroup, Gpu, Holder, Lease, ProcessId, Quarantine, State
+from .names import Names
 
 LEDGER_FORMAT = 1
 QUARANTINES_FORMAT = 1
@@ -201,6 +202,7 @@ def _lease(**record: Any) -> Lease:
         owner=owner and ProcessId(*owner),
         leftovers=tuple(ProcessId(*process) for process in record["leftovers"]),
         state=State(record["state"]),
+        known_as=Names(*record.get("known_as", ())),
         killed=None if killed is None else tuple(ProcessId(*process) for process in killed),
     )
     return Lease(**record)

@@ -6,6 +6,7 @@ import time
 from typing import NamedTuple
 
 NAMES = ["opens", "jobs", "leases", "handovers", "scans", "hooks", "verify", "floods", "rest"]
+NAMES += ["trails"]
 
 
 class Row(NamedTuple):

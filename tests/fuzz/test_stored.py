@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import math
 from dataclasses import asdict
 from datetime import datetime, timedelta, timezone
 from unittest import mock
@@ -16,7 +17,9 @@ from gpufence.cli.views import log as view
 from gpufence.errors import GpufenceError
 from gpufence.ledger import Ledger
 from gpufence.model import Cgroup, Holder, Lease, ProcessId, Quarantine, State
-from gpufence.trail import history, reader, times
+from gpufence.report import spans, totals
+from gpufence.report.timelines import Timelines
+from gpufence.trail import history, moments, reader, sources, times
 
 from .damage import DEEP, HUGE_NUMBER, damaged, damaged_json, promptly, write
 from .gpus import NODE
@@ -108,10 +111,13 @@ def record(event="denial", lease=None, **fields):
 
 RECORDS = st.builds(
     record,
-    st.sampled_from(["lease", "handover", "denial", "quarantine", "resume", "start"]),
+    st.sampled_from(["lease", "handover", "denial", "quarantine", "resume", "start", "use"]),
     st.none() | LEASES,
     count=st.integers(1, 9),
     by_admin=st.booleans(),
+    sampled_seconds=st.just(5.0),
+    held_seconds=st.just([2.0]),
+    submitter=st.just("bob@lab"),
 )
 GOOD = record(gpus=trail.of_gpus(NODE[:1]))
 LINES = RECORDS.map(json.dumps)
@@ -142,10 +148,19 @@ def test_a_damaged_line_hides_no_other_and_breaks_no_view(line):
         assert records[-1] == GOOD and json.dumps(records, allow_nan=False)
         for name in ("0", NODE[4].uuid, "renderD131"):
             assert set(map(reader.concerning(name, NODE), records)) <= {True, False}
-        view.show_records(records)
+        view.show_records(records, details=False)
         view.show_summary(history.summarise(records), records[0]["time"], None)
-        tenures, held = history.tenures_at(records, at), history.quarantines_at(records, at)
+        with contextlib.redirect_stderr(io.StringIO()):
+            found = moments.at(reader.lines(), at, at)
+            trails = sources.among([paths.AUDIT_LOG])
+            amounts = list(spans.amounts(sources.records(trails[0], int), None))
+        tenures, held = list(found.tenures.values()), list(found.quarantines.values())
         view.show_tenures(tenures, held, at, records[0]["time"])
+        for by in totals.KEYS:
+            sums = totals.Totals(by, 0, math.inf, Timelines(NOW - 9, NOW, 4))
+            for amount in amounts:
+                sums.add(amount)
+            assert json.dumps([*sums.rows(), sums.total()], allow_nan=False)
 
 
 UNITS = {"s": 1, " secs": 1, "m": 60, " Minutes": 60, "h": 3600, " day": 86400, "w": 604800}

@@ -129,8 +129,9 @@ def test_the_grid_of_a_sound_node_blames_nobody_for_its_probes(node):
     [idle] = report["notes"]
     assert idle["message"].startswith("job a (root) has GPU 1 (GPU-b1223334), which none")
     text = node.output(GPUFENCE, "verify")
-    assert re.search(r"^a +root +probe +-LKH 1 +-LK- 1 +---- 2 +---- 2", text, re.M), text
-    assert "1 granted to its cgroup\n2 not in its lease\n3 no lease" in text
+    assert re.search(r"^a root +holds +opens +denied +denied", text, re.M), text
+    reasons = "0, 1: granted to its cgroup; 2, 3: not in its lease"
+    assert reasons not in text and reasons in node.output(GPUFENCE, "verify", "--details")
     assert [each for each in node.log() if each["event"] == "denial"] == []
 
 

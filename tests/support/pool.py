@@ -229,7 +229,7 @@ class Pool(Node):
         finally:
             self.run("kill", "-CONT", *pids)
 
-    def submit(self, script="probe", user="alice", gpus=1, extra="", files=None):
+    def submit(self, script="probe", user="alice", gpus=1, extra="", files=None, schedd=None):
         directory = f"{POOL}/jobs/{next(self._numbers)}"
         description = f"""
             executable = job.sh
@@ -246,7 +246,10 @@ class Pool(Node):
         for name, content in files.items():
             self.write(f"{directory}/{name}", content.replace("@DIRECTORY@", directory), 0o755)
         self.sh(f"chown -R {user}: {directory}")
-        terse = self.tool("sh", "-c", f"cd {directory} && condor_submit -terse submit", user=user)
+        command = (
+            f"cd {directory} && condor_submit {f'-name {schedd}' if schedd else ''} -terse submit"
+        )
+        terse = self.tool("sh", "-c", command, user=user)
         return Job(self, terse.split()[0], directory)
 
     def drain(self):

@@ -2,14 +2,14 @@
 
 import click
 
-from . import history, installation, leases, questions, setup, simulation
+from . import history, installation, leases, questions, report, setup, simulation
 from .failures import Group
 
 _COMMANDS = [
     *(questions.status, questions.verify, questions.doctor, history.log, questions.metrics),
     *(leases.run, leases.grant, leases.release, leases.quarantine, leases.resume),
     *(setup.daemon, setup.reload, setup.disarm, setup.integrate, setup.completion),
-    *(questions.selftest, setup.refence),
+    *(report.report, questions.selftest, setup.refence),
     *(installation.service, installation.package, simulation.sim, simulation.demo),
 ]
 

@@ -15,6 +15,7 @@ JSON_FORMAT = 1
 _COMPLETION_SECONDS = 1
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+details_option = click.option("--details", is_flag=True, help="Fold nothing away.")
 
 
 def print_json(document: dict[str, Any], indent: int | None = 2) -> None:

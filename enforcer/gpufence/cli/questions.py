@@ -13,7 +13,7 @@ from gpufence_hooks import modes
 
 from .. import client, protocol
 from ..errors import DaemonDownError, GpufenceError
-from .common import complete_gpu, complete_lease, json_option, print_json
+from .common import complete_gpu, complete_lease, details_option, json_option, print_json
 from .failures import Check, Command, fail
 
 if TYPE_CHECKING:
@@ -34,8 +34,9 @@ def _ask_status() -> protocol.Reply:
 
 @click.command(cls=Command)
 @click.option("--watch", is_flag=True, help="Keep it current until Ctrl-C. In a pipe: each change.")
+@details_option
 @json_option
-def status(watch: bool, as_json: bool) -> None:
+def status(watch: bool, details: bool, as_json: bool) -> None:
     """Show GPUs and leases."""
     if as_json and not watch:
         try:
@@ -47,9 +48,9 @@ def status(watch: bool, as_json: bool) -> None:
     from .views import status as view
 
     if watch:
-        view.watch(_ask_status, as_json)
+        view.watch(_ask_status, details, as_json)
     else:
-        view.show(_ask_status())
+        view.show(_ask_status(), details)
 
 
 def _exit_with(outcome: "Outcome") -> NoReturn:
@@ -61,8 +62,9 @@ def _exit_with(outcome: "Outcome") -> NoReturn:
 @click.command(cls=Check)
 @click.option("--pid", type=click.IntRange(min=1), metavar="PID", help="Check this process.")
 @click.option("--job", metavar="NAME", shell_complete=complete_lease, help="Check this job.")
+@details_option
 @json_option
-def verify(pid: int | None, job: str | None, as_json: bool) -> None:
+def verify(pid: int | None, job: str | None, details: bool, as_json: bool) -> None:
     """Ask the kernel which GPUs each job can open.
 
     It sets that beside the scheduler's word, the leases and the holders, and needs no daemon and
@@ -86,9 +88,9 @@ def verify(pid: int | None, job: str | None, as_json: bool) -> None:
     if as_json:
         print_json(report.as_json())
     else:
-        from .views import checks
+        from .views import verify as view
 
-        checks.show_report(report)
+        view.show(report, details)
     _exit_with(report)
 
 

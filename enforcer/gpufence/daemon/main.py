@@ -30,6 +30,8 @@ from .audit.denials import DenialLog
 from .audit.log import AuditLog
 from .audit.missed_jobs import MissedJobs
 from .audit.quarantines import QuarantineRecords
+from .audit.usage import UsageRecords
+from .audit.waits import WaitRecords
 from .audit.writer import TrailWriter
 from .leases.admission import Admission
 from .leases.adoption import Adoption
@@ -154,6 +156,15 @@ class _Parts:
             hierarchy, fence, state, gpus, users, containers, audit_log
         )
         missed = MissedJobs(audit_log)
+        self.waits = WaitRecords(state.ledger, audit_log)
+        self.usage = usage = UsageRecords(
+            state,
+            lambda holder: (
+                state.is_exempt(holder) and not processes.is_a_schedulers(holder.process)
+            ),
+            audit_log,
+        )
+        scans.on_scan, audit_log.use_of = usage.note_scan, usage.take
 
         self.adoptions: list[Adoption] = []
         self.hooks: list[Hooks] = []
@@ -190,6 +201,7 @@ class _Parts:
             self.scanner,
             settings,
             denials,
+            users,
             audit_log,
             all_jobs.values(),
             warnings,
@@ -198,7 +210,7 @@ class _Parts:
             hierarchy, state, queue, teardowns, scans, own_cgroups, gpus, users, audit_log
         )
         node_commands = NodeCommands(
-            state, AdminQuarantines(state), scans, gpus, settings, status, denials, audit_log
+            state, AdminQuarantines(state), scans, gpus, settings, status, denials, usage, audit_log
         )
         self.routes = [*status.routes(), *lease_commands.routes(), *node_commands.routes()]
         self.routes += (route for each in self.hooks for route in each.routes())
@@ -212,6 +224,8 @@ class _Parts:
         self.own_cgroups.follow()
         self.quarantine_records.follow()
         self.denials.note_leases()
+        self.waits.follow()
+        self.usage.follow()
         for hooks in self.hooks:
             hooks.on_change()
 
@@ -222,6 +236,7 @@ class _Parts:
             stack.push_async_callback(self.scanner.stop)
             stack.push_async_callback(self.gpu_memory.stop)
             stack.push_async_callback(self.gpus.aclose)
+            stack.push_async_callback(self.usage.stop)
             node_was_open = not self.fence.armed or paths.UNFENCED.exists()
             await self.settings.start(before, node_was_open, self.after_change)
             paths.FAILURE.unlink(missing_ok=True)
@@ -241,6 +256,7 @@ class _Parts:
                 self.denials.report,
                 self.gpus.tick,
                 self.scans.tick,
+                self.usage.tick,
             )
             ticks += (adoption.tick for adoption in self.adoptions)
             timers = [*map(_repeat, ticks), _repeat(self._look_for_missed_jobs, WATCH_SECONDS)]

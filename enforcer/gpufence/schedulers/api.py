@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..findings import Finding
 from ..model import Cgroup, Gpu, Identity, Lease, ProcessId
+from ..names import NO_NAMES, Names
 from ..node.arrivals import Arrival
 from ..node.cgroups import Hierarchy
 from ..node.members import kill_all
@@ -43,6 +44,7 @@ class Assignment:
     uid: int | None = None  # only where the job's cgroup does not show it
     user: str = ""
     by_host_index: bool = False  # the scheduler tells the job indices, which a fence would shift
+    known_as: Names = NO_NAMES
     # Only `verify` needs the rest.
     is_readable: bool = True  # False if the record does not show which GPUs it means
     is_leaving: bool = False  # the job is being evicted, so its GPUs may be another's already

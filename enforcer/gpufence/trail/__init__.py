@@ -1,6 +1,7 @@
 """The audit trail's format: one JSON object on each line. docs/monitoring.md lists the fields."""
 
 import json
+import socket
 import time
 from collections.abc import Iterable
 from datetime import datetime, timezone
@@ -37,6 +38,7 @@ def new(event: str, message: str, fields: Record) -> Record:
         "format": FORMAT,
         "time": stamp(time.time()),
         "event": event,
+        "node": socket.gethostname(),
         **fields,
         "message": message,
     }
@@ -61,7 +63,11 @@ def of_lease(lease: Lease) -> Record:
         "slot": lease.slot,
         "since": stamp(lease.began) if lease.began else None,
         "enforced": lease.enforced,
-    }
+    } | of_names(lease)
+
+
+def of_names(lease: Lease) -> Record:
+    return {key: each for key, each in lease.known_as._asdict().items() if each}
 
 
 def encode(record: Record) -> bytes:

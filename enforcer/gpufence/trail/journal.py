@@ -67,5 +67,7 @@ def _fields_of(event: Mapping[str, object]) -> Iterator[tuple[str, object]]:
     for key, value in event.items():
         if key == "gpus" and isinstance(value, list):
             yield from (("GPUFENCE_GPU", gpu["id"]) for gpu in value)
-        elif key not in ("format", "time", "message") and isinstance(value, str | int | float):
+        elif key not in ("format", "time", "node", "message") and isinstance(
+            value, str | int | float
+        ):
             yield f"GPUFENCE_{key.upper()}", str(value).lower() if type(value) is bool else value

@@ -1,17 +1,19 @@
 """Reads the audit trail back, and picks from it."""
 
 import contextlib
+import functools
 import heapq
 import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from .. import gpulist, paths
 from ..errors import GpufenceError, UnusableGpuError, warn
 from ..gpu import Gpu, Mig
+from ..names import Names
 from . import FORMAT, MOST_LINE_BYTES, PARTS, Record, moment, part
 
 _TEXT_OR_NONE = (str, type(None))
@@ -28,22 +30,59 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "job": _TEXT_OR_NONE,
     "user": _TEXT_OR_NONE,
     "since": _TEXT_OR_NONE,
+    "node": (str,),
+    "sampled_seconds": (float,),
+    "held_seconds": (list,),
+    **dict.fromkeys(Names._fields, _TEXT_OR_NONE),
 }
 _NEEDED = {"format", "time", "event", "message"}
 _MIG_KEYS = set(Mig._fields)
 # As `stamp` writes it, so that it sorts as text, and in years that every time zone can show.
 _STAMP = re.compile(r"[1-8]\d{3}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z", re.ASCII)
+_START = re.compile(
+    rb'\{"format": 1, "time": "(' + _STAMP.pattern.encode() + rb')", "event": "(\w+)"'
+)
+_MOST_SECONDS = 1e9
 _JSON = json.JSONDecoder(parse_constant=int)  # which refuses NaN: `log --json` must print JSON
+
+
+class Line(NamedTuple):
+    """A record that is not yet decoded, which takes most of the time of reading."""
+
+    time: bytes
+    event: bytes
+    text: bytes
+
+    def record(self) -> Record | None:
+        return decode(self.text, "the audit trail")
 
 
 def read(since: str = "", with_denials: bool = True) -> Iterator[Record]:
     """Yields the records, oldest first."""
+
+    def of(path: Path) -> Iterator[Record]:
+        return (each for file in _parts(path, since) for each in read_file(file, file.name))
+
     files = [paths.AUDIT_LOG, *([paths.DENIAL_LOG] if with_denials else [])]
-    merged = heapq.merge(*(_read_parts(path, since) for path in files), key=lambda r: r["time"])
+    merged = heapq.merge(*map(of, files), key=lambda r: r["time"])
     return (record for record in merged if record["time"] >= since)
 
 
-def _read_parts(path: Path, since: str) -> Iterator[Record]:
+def lines() -> Iterator[Line]:
+    """Yields all but the denials, in the order of their writing."""
+    for file in _parts(paths.AUDIT_LOG, ""):
+        damaged = 0
+        for text in iter(functools.partial(file.readline, MOST_LINE_BYTES), b""):
+            if text.endswith(b"}\n") and (start := _START.match(text)):
+                yield Line(start[1], start[2], text)
+            elif record := decode(text, file.name):
+                yield Line(record["time"].encode(), ascii(record["event"])[1:-1].encode(), text)
+            else:
+                damaged += 1
+        _warn_of_damage(file.name, damaged)
+
+
+def _parts(path: Path, since: str) -> Iterator[BinaryIO]:
     with contextlib.ExitStack() as stack:
         # All are opened first, newest first: a rotation then shows one twice, and hides none.
         files: dict[int, BinaryIO] = {}
@@ -53,21 +92,25 @@ def _read_parts(path: Path, since: str) -> Iterator[Record]:
                 files.setdefault(os.fstat(file.fileno()).st_ino, file)
         for each in reversed(files.values()):
             if not since or os.fstat(each.fileno()).st_mtime + 1 >= moment(since).timestamp():
-                yield from _read_file(each)
+                yield each
 
 
-def _read_file(file: BinaryIO) -> Iterator[Record]:
+def read_file(file: BinaryIO, name: str) -> Iterator[Record]:
     damaged = 0
     for line in iter(lambda: file.readline(MOST_LINE_BYTES), b""):
-        if record := _decode(line, file.name):
+        if record := decode(line, name):
             yield record
         else:
             damaged += 1
-    if damaged:
-        warn(f"{file.name} has {damaged} damaged line{'s' * (damaged > 1)}")
+    _warn_of_damage(name, damaged)
 
 
-def _decode(line: bytes, name: str) -> Record | None:
+def _warn_of_damage(name: str, lines: int) -> None:
+    if lines:
+        warn(f"{name} has {lines} damaged line{'s' * (lines > 1)}")
+
+
+def decode(line: bytes, name: str) -> Record | None:
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
         record: Record = _JSON.decode(line.decode())
         if record["format"] > FORMAT:
@@ -83,11 +126,14 @@ def _decode(line: bytes, name: str) -> Record | None:
 def _is_sound(record: Record) -> bool:
     """Checks every field that `log` computes with. It may raise in place of returning False."""
     stamps = [record["time"], *([] if record.get("since") is None else [record["since"]])]
+    spans = [record.get("seconds", 0), record.get("sampled_seconds", 0)]
+    spans += record.get("held_seconds", ())
     return (
         record.keys() >= _NEEDED
         and all(type(record[key]) in _TYPES[key] for key in _TYPES.keys() & record.keys())
         and all(_STAMP.fullmatch(each) and moment(each) for each in stamps)
         and 0 <= record.get("count", 0) < 2**64
+        and all(0 <= each < _MOST_SECONDS for each in spans)
         and all(map(_names_a_gpu, record.get("gpus", ())))
     )
 

@@ -41,7 +41,7 @@ def notes(survey: Survey, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     yield from (note("nvml", failure) for failure in survey.failures)
     for gpu in gpus:
         if gpu.problem:
-            yield note("unusable-gpu", f"{gpu} cannot be leased: {gpu.problem}")
+            yield note("unusable-gpu", f"{gpu.in_full} cannot be leased: {gpu.problem}")
         status = _status(gpu.files[0]) if gpu.files and not (gpu.mig or gpu.amd) else None
         if status and ~status.st_mode & (stat.S_IROTH | stat.S_IWOTH):
             mode = stat.filemode(status.st_mode)

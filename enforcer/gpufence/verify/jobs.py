@@ -31,6 +31,12 @@ class Job:
         return source.user if source else ""
 
     @property
+    def known_as(self) -> dict[str, str | None]:
+        """Its user, and the fields of Names."""
+        sources = (each.known_as._asdict() for each in (self.assignment, self.lease) if each)
+        return {"user": self.user} | {k: v for each in sources for k, v in each.items() if v}
+
+    @property
     def cgroups(self) -> tuple[Cgroup, ...]:
         sources = (each for each in (self.lease, self.assignment) if each)
         return tuple(dict.fromkeys(cgroup for each in sources for cgroup in each.cgroups))

@@ -4,20 +4,22 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from .. import client, protocol
 from ..errors import GpufenceError, NodeError
 from ..findings import Finding, note, some
 from ..gpu import DeviceFile, Gpu
 from ..node import processes
-from . import access, hardware, holders, jobs, leases, near_misses, read_gpus
+from . import access, asked, hardware, holders, jobs, leases, near_misses, read_gpus
 from .access import Access, Subject
 from .facts import Facts
 from .holders import Use
+from .jobs import Job
 from .report import Report
 
 _SECOND_LOOK_SECONDS = 2
-_LASTING = ("no-guard", "wrong-device-file", "denied-outside-job")
+_LASTING = ("no-guard", "wrong-device-file", "denied-outside-job", "refused")
 
 
 def verify_node() -> Report:
@@ -76,8 +78,13 @@ def _look_at_node() -> Report:
 
 def _look_at_job(name: str) -> Report:
     facts = Facts(with_nvml=True)
-    job = next((each for each in facts.jobs if each.name == name), None)
-    job = job or next((j for j in facts.jobs if j.assignment and j.assignment.job_id == name), None)
+    waiting, refused = asked.waiting_and_refused()
+    running: list[asked.Candidate[Job | protocol.Reply]]
+    running = [(each.name, each.known_as, each) for each in facts.jobs]
+    job = asked.one_of(name, [*((each["name"], each, each) for each in waiting), *running])
+    job = job or asked.one_of(name, [(each["name"], each, each) for each in reversed(refused)])
+    if isinstance(job, dict):
+        return asked.without_lease(job)
     if job is None:
         names = some([each.name for each in facts.jobs if each.name]) or "none"
         known = "; ".join([f"; it has {names}", *facts.unchecked])
@@ -103,7 +110,8 @@ def _fill(report: Report, facts: Facts, subjects: Sequence[Subject], uses: Seque
     for subject in subjects:
         job = subject.job
         own = [use for use in uses if use.job is job or not (use.job or job.name)]
-        report.rows.append(kernel.row(subject, _pids_by_file(own) if subject.processes else {}))
+        row = kernel.row(subject, _pids_by_file(own) if subject.processes else {})
+        report.rows.append(replace(row, known_as=job.known_as))
         report.unchecked += kernel.unchecked(subject)
         report.found += kernel.findings(subject, is_asked_about=not report.is_of_node)
         report.found += leases.of_job(facts, facts.rules, job) if facts.rules else ()
@@ -131,6 +139,6 @@ def _pids_by_file(uses: Sequence[Use]) -> dict[DeviceFile, list[int]]:
 
 def _of_daemon() -> Iterator[Finding]:
     try:
-        client.ask(protocol.Status(), client.CHECK_SECONDS)
+        yield from map(asked.waits, client.ask(protocol.Status(), client.CHECK_SECONDS)["waiting"])
     except GpufenceError as error:
         yield note("no-daemon", str(error))

@@ -10,7 +10,7 @@ from ..findings import Finding, note, some
 from ..model import ProcessId, is_within
 from ..node import probe, processes
 from ..protocol import Reply
-from . import files_of, may_be_narrowed, near_misses, no_guard, read_gpus
+from . import asked, files_of, may_be_narrowed, near_misses, no_guard, read_gpus
 from .report import Cell, Report, Row, explain
 
 _FROM_OUTSIDE = "only root can probe from outside the job"
@@ -33,9 +33,14 @@ def verify_own(pid: int | None, name: str | None) -> Report:
         grants = None
     leases = grants["leases"] if grants else []
     if name:
-        lease = next((each for each in leases if each["name"] == name), None)
+        waiting, refused = asked.waiting_and_refused()
+        lease = asked.one_of(name, [(each["name"], each, each) for each in (*waiting, *leases)])
+        lease = lease or asked.one_of(name, [(e["name"], e, e) for e in reversed(refused)])
         if lease is None:
             raise NodeError(f"you have no lease named {name!r} here; root can verify any job")
+        if lease not in leases:
+            return asked.without_lease(lease)
+        name = lease["name"]
     else:
         lease = next((each for each in leases if _is_inside(process, each)), None)
     is_alike = processes.cgroup_path(process) == processes.cgroup_path(me)
@@ -46,9 +51,9 @@ def verify_own(pid: int | None, name: str | None) -> Report:
     title = f"job {name}" if name else processes.describe(process)
     cells = _cells(grants, lease, can_probe)
     path = lease["cgroups"][0] if lease and name else processes.cgroup_path(process)
-    user, own = processes.user_name(os.getuid()), lease and lease["name"]
+    user, own = processes.user_name(os.getuid()), lease["name"] if lease else None
     why = None if can_probe else _FROM_OUTSIDE
-    report.rows = [Row(title, own, user, path, own, cells, why)]
+    report.rows = [Row(title, own, user, path, own, cells, why, lease or {})]
     report.found = _findings(title, grants, lease, cells, path) if grants else []
     report.found += near_misses.find(name) if name else ()
     return report

@@ -2,9 +2,11 @@
 
 import errno
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .. import names
 from ..fence.rules import Rule
 from ..findings import Outcome
 from ..gpu import DeviceFile, Gpu
@@ -53,12 +55,18 @@ class Row:
     lease: str | None
     cells: list[Cell]
     not_probed_because: str | None = None
+    known_as: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def owner(self) -> str | None:
+        return names.owner(self.known_as)
 
     def as_json(self) -> dict[str, Any]:
         opened = [each for each in self.cells if each.can_open]
         return {
             "job": self.name,
             "user": self.user,
+            **{key: self.known_as.get(key) for key in names.Names._fields},
             "cgroup": self.cgroup,
             "lease": self.lease,
             "checked_by": "maps" if self.not_probed_because else "probe",

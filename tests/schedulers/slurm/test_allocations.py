@@ -120,7 +120,7 @@ def test_case_33_verify_books_a_shard_on_the_right_gpu(cluster, n1):
     job = cluster.submit("$report; pause 1", "--gres=shard:a40:1").paused()
     assert "shard:a40:1(1/2,0/2,0/2)" in cluster.output("scontrol", "-d", "show", "node", "n1")
     assert job.reports == [({1}, "0")] and n1.findings() == {}
-    rows = [line.split() for line in n1.output(GPUFENCE, "verify").splitlines()]
+    rows = [line.split() for line in n1.output(GPUFENCE, "verify", "--details").splitlines()]
     books = {row[1]: row[-1] for row in rows if row[-1:] in (["free"], ["booked"])}
     assert [books[f"/dev/nvidia{minor}"] for minor in range(4)] == ["free", "booked"] + ["free"] * 2
 

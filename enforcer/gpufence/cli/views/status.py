@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.live import Live
 
 from ...errors import DaemonDownError
+from ...findings import some
+from ...names import owner
 from ...protocol import Reply
 from ...trail import moment
 from ..common import print_json
@@ -22,16 +24,17 @@ _STATE_STYLES = {
     "quarantined": "red",
 }
 _WATCH_SECONDS = 1
-_WIDE = 100
+_MOST_LEASES, _MOST_REFUSALS = 12, 3
+_RECENT_SECONDS = 3600
 
 
-def show(status: Reply) -> None:
+def show(status: Reply, details: bool) -> None:
     screen = console()
-    for part in _parts(status, screen):
+    for part in _parts(status, details):
         screen.print(part)
 
 
-def watch(ask: Callable[[], Reply], as_json: bool) -> NoReturn:
+def watch(ask: Callable[[], Reply], details: bool, as_json: bool) -> NoReturn:
     """Shows the status again at each change, even across a restart of the daemon."""
 
     def look() -> Reply:
@@ -46,7 +49,7 @@ def watch(ask: Callable[[], Reply], as_json: bool) -> NoReturn:
         with Live(console=screen, screen=True, auto_refresh=False) as live:
             while True:
                 live.update(
-                    Group(cell(time.strftime("%X"), "dim"), *_parts(look(), screen)), refresh=True
+                    Group(cell(time.strftime("%X"), "dim"), *_parts(look(), details)), refresh=True
                 )
                 time.sleep(_WATCH_SECONDS)
     shown = None
@@ -57,11 +60,11 @@ def watch(ask: Callable[[], Reply], as_json: bool) -> NoReturn:
                 print_json(status, indent=None)
             else:
                 screen.print(f"--- {time.strftime('%F %X')}")
-                show(status)
+                show(status, details)
         time.sleep(_WATCH_SECONDS)
 
 
-def _parts(status: Reply, screen: Console) -> Iterator[RenderableType]:
+def _parts(status: Reply, details: bool) -> Iterator[RenderableType]:
     if "error" in status:
         yield cell(status["error"], "bold red")
         return
@@ -74,38 +77,38 @@ def _parts(status: Reply, screen: Console) -> Iterator[RenderableType]:
     for warning in status["warnings"]:
         yield cell(f"Warning: {warning}", "bold yellow")
     yield ""
-    yield from _gpus(status, screen.width < _WIDE) if status["gpus"] else [NO_GPU]
-    yield from _leases(status)
+    yield from _gpus(status, details) if status["gpus"] else [NO_GPU]
+    yield from _leases(status, details)
+    yield from _not_started(status)
 
 
-def _gpus(status: Reply, is_narrow: bool) -> Iterator[RenderableType]:
-    """A narrow window gets short UUIDs, and MIG instances only counted while they are free."""
-    instances = Counter((gpu["index"], gpu["state"]) for gpu in status["gpus"] if gpu["mig"])
-    rows = table("GPU", "Device", "UUID", "State", "Leases")
-    for gpu in status["gpus"]:
+def _gpus(status: Reply, details: bool) -> Iterator[RenderableType]:
+    """Without details, a GPU's instances are only counted."""
+    rows = table("GPU", "Device", "UUID", *["PCI address"] * details, "State", "Leases")
+    for gpu in (each for each in status["gpus"] if details or not each["mig"]):
         own = [lease["name"] for lease in status["leases"] if gpu["id"] in lease["gpus"]]
-        is_split = gpu["leases"] and not own and not gpu["mig"]
-        names = "(its instances)" if is_split else ", ".join(gpu["leases"])
-        state, device, uuid = (
-            cell(gpu["state"], _STATE_STYLES[gpu["state"]]),
-            gpu["device"],
-            gpu["uuid"],
-        )
-        if is_narrow:
-            device = device and device.rpartition("/")[2]
+        parts = (each for each in status["gpus"] if each["pci_address"] == gpu["pci_address"])
+        instances = Counter(each["state"] for each in parts if each["mig"] and not gpu["mig"])
+        counts = ", ".join(f"{instances[each]} {each}" for each in _STATE_STYLES if instances[each])
+        names = f"instances: {counts}" if counts and not own else some(gpu["leases"], 3)
+        device, uuid = gpu["device"], gpu["uuid"]
+        if not details:
             uuid = uuid and _shortened(uuid, [each["uuid"] or "" for each in status["gpus"]])
-            if not gpu["mig"] and (free := instances[gpu["index"], "free"]):
-                names = f"{names} {free} instances free".lstrip()
-        if not (is_narrow and gpu["mig"] and gpu["state"] == "free"):
-            rows.add_row(_number(gpu), cell(device), cell(uuid), state, cell(names))
+        facts = map(cell, (device, uuid, *[gpu["pci_address"]] * details))
+        rows.add_row(
+            _number(gpu), *facts, cell(gpu["state"], _STATE_STYLES[gpu["state"]]), cell(names)
+        )
     yield rows
+    said = set()
     for gpu in status["gpus"]:
+        name = f"GPU {_name(gpu)} at {gpu['pci_address']}"
         if gpu["problem"]:
-            place = _name(gpu) if gpu["mig"] or gpu["vendor"] == "amd" else gpu["pci_address"]
-            yield cell(f"GPU {place} cannot be leased: {gpu['problem']}", "red")
+            yield cell(f"{name} cannot be leased: {gpu['problem']}", "red")
         for quarantine in gpu["quarantines"]:
             by = " by an admin" if quarantine["by_admin"] else ""
-            yield cell(f"GPU {_name(gpu)} is quarantined{by}: {quarantine['reason']}", "red")
+            if not gpu["mig"] or not by or (gpu["pci_address"], quarantine["reason"]) not in said:
+                yield cell(f"{name} is quarantined{by}: {quarantine['reason']}", "red")
+            said |= set() if gpu["mig"] else {(gpu["pci_address"], quarantine["reason"])}
 
 
 def _shortened(uuid: str, others: list[str]) -> str:
@@ -114,16 +117,45 @@ def _shortened(uuid: str, others: list[str]) -> str:
     return short if sum(each.startswith(short) for each in others) == 1 else uuid
 
 
-def _leases(status: Reply) -> Iterator[RenderableType]:
+def _leases(status: Reply, details: bool) -> Iterator[RenderableType]:
     index_of = {gpu["id"]: _name(gpu) for gpu in status["gpus"]}
-    rows = table("Lease", "User", "GPUs", "State", "For", "Cgroups")
-    for lease in status["leases"] + status["waiting"]:
+    more = ("Runs as", "Group", "Known as", "Cgroups") if details else ()
+    rows = table("Lease", "User", "GPUs", "State", "For", *more)
+    every = status["leases"] + status["waiting"]
+    is_long = not details and len(every) > _MOST_LEASES
+    shown = [each for each in every if _lease_state(each) not in ("leased", "watched")]
+    shown = shown[:_MOST_LEASES] if is_long else every
+    for lease in shown:
         indices = ",".join(index_of.get(gpu, gpu) for gpu in lease["gpus"])
         state = cell(_lease_state(lease), _STATE_STYLES[lease["state"]])
-        age = lease.get("since") and _span(time.time() - moment(lease["since"]).timestamp())
-        who = map(cell, (lease["name"], lease["user"], indices))
-        rows.add_row(*who, state, cell(age), cell(" ".join(lease["cgroups"])))
+        age = lease.get("since") and _span(_age(lease["since"]))
+        alias = f" ({lease['alias']})" if lease.get("alias") else ""
+        who = map(cell, (lease["name"] + alias, owner(lease), indices))
+        rest = (
+            lease["user"],
+            lease.get("group"),
+            lease.get("global_id"),
+            " ".join(lease["cgroups"]),
+        )
+        rows.add_row(*who, state, cell(age), *map(cell, rest if details else ()))
     yield from ("", rows) if rows.rows else ()
+    if is_long:
+        users = Counter(owner(each) for each in every).most_common()
+        counts = some([f"{user} {count}" for user, count in users], 4)
+        yield from ("", cell(f"{len(every)} leases: {counts}. --details lists them."))
+
+
+def _not_started(status: Reply) -> Iterator[RenderableType]:
+    for job in status["waiting"][:_MOST_LEASES]:
+        if job.get("waits_because"):
+            yield cell(f"Job {job['name']} waits for {job['waits_because']}", "yellow")
+    recent = [each for each in status.get("refused", ()) if _age(each["time"]) < _RECENT_SECONDS]
+    for refusal in recent[-_MOST_REFUSALS:]:
+        yield cell(f"Refused {_span(_age(refusal['time']))} ago: {refusal['message']}", "yellow")
+
+
+def _age(stamp: str) -> float:
+    return time.time() - moment(stamp).timestamp()
 
 
 def _number(gpu: Reply) -> str:

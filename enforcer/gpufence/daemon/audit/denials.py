@@ -219,6 +219,7 @@ class DenialLog:
             in_job=source.in_job,
             enforced=source.enforced,
             count=counts.total(),
+            **(trail.of_names(streak.lease) if streak.lease else {}),
         )
 
 

@@ -1,14 +1,16 @@
 """Words each event once, for the audit trail, the journal and the totals."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
 
 from ... import trail
 from ...model import Gpu, Lease, ProcessId, Quarantine
 from ...trail import Record
 from ..rate_limit import RecordLimit
 from .writer import TrailWriter, if_watched, list_gpus
+
+_REFUSALS_KEPT = 64
 
 log = logging.getLogger(__name__)
 
@@ -21,12 +23,16 @@ class AuditLog:
         self._totals: dict[str, float] = {}
         self._refusal_limit = RecordLimit()
         self._unsaid_refusals: Counter[int | None] = Counter()
+        self.refusals: deque[Record] = deque(maxlen=_REFUSALS_KEPT)  # for their jobs' owners
+        self.use_of: Callable[[Lease], Record] = lambda _: {}
 
     @property
     def totals(self) -> dict[str, float]:
         return self._totals | ({"lost_records": self.writer.lost} if self.writer.lost else {})
 
-    def record(self, event: str, message: str, level: int = logging.INFO, **fields: object) -> None:
+    def record(
+        self, event: str, message: str, level: int = logging.INFO, /, **fields: object
+    ) -> None:
         record = trail.new(event, message, fields)
         self.writer.add(record)
         log.log(level, "%s", message, extra={"event": record})
@@ -69,7 +75,8 @@ class AuditLog:
         self.count("handovers")
         self.count("handover_seconds", seconds)
         message = f"tore down {lease} in {seconds:.3f} s"
-        self.record("handover", message, **trail.of_lease(lease), seconds=round(seconds, 3))
+        fields = trail.of_lease(lease) | self.use_of(lease)
+        self.record("handover", message, **fields, seconds=round(seconds, 3))
 
     def refused(self, message: str, about: Record, really: bool, asker: int | None = None) -> None:
         """`asker` is the uid of a user who can ask again at will, and so is rate-limited."""
@@ -79,12 +86,13 @@ class AuditLog:
             fields = about | {"enforced": really, "count": self._unsaid_refusals.pop(asker)}
             message = message if really else f"if enforced: {message}"
             self.record("refusal", message, logging.WARNING, **fields)
+            self.refusals += [trail.new("refusal", message, fields)] if really else []
 
     def quarantined(self, quarantine: Quarantine) -> None:
         self.count("quarantines")
         self.record(
             "quarantine",
-            f"quarantined {quarantine.gpu}: {quarantine.reason}",
+            f"quarantined {quarantine.gpu.in_full}: {quarantine.reason}",
             logging.WARNING,
             gpus=trail.of_gpus([quarantine.gpu]),
             by_admin=quarantine.by_admin,

@@ -183,6 +183,9 @@ class Adoption:
             names = (assignment.job_id, f"{assignment.job_id}@{lease.slot}")
             name = next((each for each in names if not self._ledger.get(each)), lease.name)
             new = replace(lease, name=name, gpus=gpus, shared=assignment.shared, provisional=False)
+            new = replace(
+                new, known_as=assignment.known_as if any(assignment.known_as) else new.known_as
+            )
             if assignment.uid is not None:
                 new = replace(new, uid=assignment.uid, user=assignment.user)
             self._audit_log.adopted(self._state.put(new, instead_of=lease))

@@ -1,7 +1,7 @@
 """Has the node scanned for holders, and keeps the automatic quarantines true to what is found."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from ...background import in_background, in_thread, logging_errors
@@ -57,6 +57,7 @@ class HolderScans:
         self._reviews = Reviews(state, doubts)
         self._scanned: list[Gpu] = []
         self.holders: list[Holder] = []  # those of the last scan that may matter
+        self.on_scan: Callable[[Sequence[Holder]], None] = lambda _: None  # with every holder
         self._has_scanned = asyncio.Event()
         self._watched: set[ProcessId] = set()
         self._holder_watch: asyncio.Task[None] | None = None
@@ -171,6 +172,7 @@ class HolderScans:
         keepers = await self._doubts.keepers() if is_changing else {}
         shared = frozenset[Device]().union(*keepers.values())
         holders = await self._scanner.scan(gpus, shared) if gpus else []
+        self.on_scan(holders)
         rest = _REST_FACTOR * self._scanner.cpu_seconds
         self._rests_until = now() + min(rest, _MOST_REST_SECONDS)
         by_pid: dict[int, Holder] = {}

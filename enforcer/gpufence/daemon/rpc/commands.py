@@ -16,6 +16,7 @@ from ...protocol import Reply
 from ...schedulers.api import Caller, Route
 from ..audit.denials import DenialLog
 from ..audit.log import AuditLog
+from ..audit.usage import UsageRecords
 from ..leases.holders import HolderScans
 from ..leases.own_cgroups import OwnCgroups
 from ..leases.quarantine import AdminQuarantines
@@ -126,7 +127,7 @@ class LeaseCommands:
         await self.own_cgroups.until_removed(lease.cgroups[0].path)
         is_spared = not kills and any(map(self.hierarchy.is_populated, lease.cgroups))
         return {
-            "quarantined": [f"{each.gpu}: {each.reason}" for each in quarantines],
+            "quarantined": [f"{each.gpu.in_full}: {each.reason}" for each in quarantines],
             "not_killed_because": _why_hands_off(self.state) if is_spared else None,
         }
 
@@ -142,6 +143,7 @@ class NodeCommands:
     settings: Settings
     status: StatusReport
     denials: DenialLog
+    usage: UsageRecords
     audit_log: AuditLog
 
     def routes(self) -> list[Route]:
@@ -150,6 +152,7 @@ class NodeCommands:
             Route(protocol.ResumeGpu, self._resume),
             Route(protocol.Reload, self._reload),
             Route(protocol.FlushLog, self._flush_log),
+            Route(protocol.FlushUse, self._flush_use),
         ]
 
     async def _quarantine(self, request: protocol.QuarantineGpu, _: Caller) -> Reply:
@@ -178,7 +181,9 @@ class NodeCommands:
 
     async def _reload(self, _: protocol.Reload, __: Caller) -> Reply:
         changes = await asyncio.shield(self.settings.reload())  # never left half done
-        found = (f"{q.gpu} is quarantined: {q.reason}" for q in self.state.ledger.quarantines)
+        found = (
+            f"{q.gpu.in_full} is quarantined: {q.reason}" for q in self.state.ledger.quarantines
+        )
         warnings = [*self.status.setup_warnings(), *found]
         return {"file": str(self.settings.file), "changes": changes, "warnings": warnings}
 
@@ -186,6 +191,10 @@ class NodeCommands:
         await asyncio.shield(self.denials.report(everything=True))
         await in_thread(self.audit_log.writer.flush)
         return {}
+
+    async def _flush_use(self, _: protocol.FlushUse, caller: Caller) -> Reply:
+        self.usage.record(after_seconds=1)
+        return await self._flush_log(protocol.FlushLog(), caller)
 
     async def _gpu_named(self, text: str, absent: Sequence[Gpu] = ()) -> Gpu:
         """Finds a GPU whether or not it can be leased, even among these, which may have left."""

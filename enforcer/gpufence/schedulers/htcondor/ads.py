@@ -9,6 +9,7 @@ from typing import Any
 from ... import gpulist
 from ...errors import RefusedError, SchedulerError, UnusableGpuError
 from ...model import Gpu
+from ...names import Names
 from ..api import Assignment, JobState, Verdict
 
 Ad = Mapping[str, Any]  # attribute names in lower case
@@ -88,7 +89,17 @@ def _assigned(
         tuple(gpu.key for gpu_id, gpu in chosen.items() if gpu_id in repeated),
         by_host_index=not all(gpu_id.upper().startswith(("GPU-", "MIG-")) for gpu_id in chosen)
         or any(gpu.amd for gpu in chosen.values()),
+        known_as=names_in(ad),
     )
+
+
+def names_in(ad: Ad) -> Names:
+    """AccountingGroup is GROUP.USER@DOMAIN, and either name can have dots."""
+    submitter = ad.get("remoteowner") or ad.get("remoteuser")
+    account = str(ad.get("accountinggroup") or "").partition("@")[0]
+    suffix = f".{str(submitter).partition('@')[0]}"
+    group = account.removesuffix(suffix) if account.endswith(suffix) else account.rpartition(".")[0]
+    return Names.of(submitter=submitter, group=group, global_id=ad.get("globaljobid"))
 
 
 def _ids(value: object) -> list[str]:

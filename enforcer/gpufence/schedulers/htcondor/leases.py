@@ -146,4 +146,5 @@ class HtcondorLeases:
             shared=assignment.shared,
             owner=job.owner,
             slot=job.slot,
+            known_as=assignment.known_as,
         )

@@ -35,7 +35,13 @@ class Books:
             cgroups = (self.begun[job.id],) if job.id in self.begun else ()
             shared = tuple(gpu.key for gpu in gpus if job.shares)
             yield Assignment(
-                job.id, gpus, shared, user=job.user, is_readable=bool(use), cgroups=cgroups
+                job.id,
+                gpus,
+                shared,
+                user=job.user,
+                is_readable=bool(use),
+                cgroups=cgroups,
+                known_as=job.known_as,
             )
 
     def bookings(self) -> Bookings:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from gpufence_hooks.slurm.slurmd import Installation
 
 from ...errors import SchedulerError
+from ...names import Names
 from .. import tools
 from . import hostlist
 from .gres import SHARED_KINDS, Place
@@ -44,6 +45,10 @@ class Record:
     user: str
     nodes: str
     shares: bool
+
+    @property
+    def known_as(self) -> Names:
+        return Names.of(alias=self.own_name if self.own_name != self.id else None)
 
     def runs_on(self, node: str) -> bool:
         return self.state in _LIVE_STATES and hostlist.includes(self.nodes, node)

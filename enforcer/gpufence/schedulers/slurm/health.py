@@ -64,7 +64,7 @@ class SlurmHealth:
             return None
         offered = [gpu for gpu in self._offered(node) if not self._is_in_use(gpu)]
         found = (each for each in self._ledger.quarantines if any(map(each.covers, offered)))
-        return next((f"{each.gpu} is quarantined: {each.reason}" for each in found), None)
+        return next((f"{each.gpu.in_full} is quarantined: {each.reason}" for each in found), None)
 
     async def problem_on(self, node: str) -> str | None:
         self._nodes.add(node)

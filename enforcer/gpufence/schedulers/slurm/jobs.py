@@ -182,4 +182,6 @@ class SlurmJobs(Jobs):
             found = (await self.setup(node)).gpus_at(allocation.places, gpus)
         except UnusableGpuError:
             return None
-        return Assignment(job.id, *allocation.among(found), job.uid, job.user)
+        return Assignment(
+            job.id, *allocation.among(found), job.uid, job.user, known_as=job.known_as
+        )

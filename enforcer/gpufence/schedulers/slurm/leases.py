@@ -11,6 +11,7 @@ from ... import trail
 from ...background import in_thread, logging_errors
 from ...errors import GpufenceError, JobEndedError, RefusedError, SchedulerError, describe
 from ...model import Cgroup, Gpu, Lease, ProcessId, State
+from ...names import Names
 from ...node import processes
 from ...node.members import members
 from ...timeouts import now
@@ -56,6 +57,7 @@ class SlurmLeases:
         await self._meet(job, hook)
         async with self.lock(job.node, job.job_id):
             about: Record = {"job": job.job_id, "uid": job.uid, "origin": NAME}
+            about |= _names_from(hook)._asdict()
             allocation = _hinted(job)
             try:
                 setup = await self._jobs.setup(job.node)
@@ -140,6 +142,7 @@ class SlurmLeases:
                     cgroups=(await in_thread(self.make_cgroup, path, job.uid),),
                     slot=job.node,
                     job_id=job.job_id,
+                    known_as=_names_from(hook),
                 )
                 about.update(trail.of_lease(wanted))
                 lease = await self._leases.acquire(wanted, [hook])
@@ -219,6 +222,22 @@ class SlurmLeases:
                 if await in_thread(steps.remove_if_empty, self._hierarchy, cgroup):
                     return
                 await asyncio.sleep(_LOCK_PAUSE_SECONDS)
+
+
+def _names_from(prolog: ProcessId) -> Names:
+    """From slurmd's variables. They are not in the request, which an older daemon would refuse."""
+
+    def variable(name: str) -> str | None:
+        with contextlib.suppress(OSError):
+            return processes.environment_variable(prolog, f"SLURM_{name}")
+        return None
+
+    alias = None
+    if (array := variable("ARRAY_JOB_ID")) and (task := variable("ARRAY_TASK_ID")):
+        alias = f"{array}_{task}"
+    elif (leader := variable("HET_JOB_ID")) and (offset := variable("HET_JOB_OFFSET")):
+        alias = f"{leader}+{offset}"
+    return Names.of(group=variable("JOB_ACCOUNT"), alias=alias)
 
 
 def _hinted(job: JobRequest) -> Allocation:

@@ -288,6 +288,7 @@ class SlurmWatch:
                 await in_thread(steps.anchor, self._hierarchy, cgroup)
                 wanted = Lease(record.id, NAME, record.uid, record.user, gpus, (cgroup,))
                 wanted = replace(wanted, shared=shared, slot=node.name, job_id=record.id)
+                wanted = replace(wanted, known_as=record.known_as)
                 # Only under ConstrainDevices are Slurm's own numbers right inside a fence.
                 if setup.constrains_devices and not node.was_open:
                     lease = await self._daemon.leases.acquire(wanted, [], has_begun=True)

@@ -1,0 +1,115 @@
+"""Turns one trail's records into amounts, each for a job or a GPU and a span of time."""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..trail import Record, moment
+
+_STEP_SECONDS = 60  # a time that is lower by more than this shows that the clock was set back
+_LONG_WAIT_SECONDS = 1
+
+
+class Amount(NamedTuple):
+    """Something that happened from `start` to `end`, or at one moment if they are the same."""
+
+    kind: str  # leased, use, quarantined, wait, kill, denial or refusal
+    record: Record
+    start: float
+    end: float
+    is_first: bool = False  # of a lease's spans
+
+
+@dataclass
+class _Open:
+    record: Record
+    start: float
+    is_first: bool = True
+    paused_at: float | None = None  # its last sign of life, while a restart leaves it in doubt
+
+
+def amounts(records: Iterable[Record], running_since: float | None) -> Iterator[Amount]:
+    """`running_since` is the boot's time, for the trail of this node, whose last leases run on."""
+    spans: dict[tuple[str, str], _Open] = {}
+    first = last = None
+    for record in records:
+        at, event = moment(record["time"]).timestamp(), record["event"]
+        first, last = first or at, last or at
+        if at < last - _STEP_SECONDS:
+            yield from _close_all(spans, last)
+            first = at
+            for span in spans.values():
+                span.start, span.is_first, span.paused_at = at, False, span.paused_at and at
+        if event not in ("kept", "loss"):  # a start's own follow it at once
+            for key in [key for key, span in spans.items() if span.paused_at]:
+                yield _amount(key, spans.pop(key), last)
+        if event == "start":
+            yield from _restart(spans, record, at, last)
+        else:
+            yield from _follow(spans, record, at, first)
+        last = at
+    if last:
+        is_running = running_since is not None and last >= running_since
+        yield from _close_all(spans, max(time.time(), last) if is_running else last)
+
+
+def _follow(
+    spans: dict[tuple[str, str], _Open], record: Record, at: float, first: float
+) -> Iterator[Amount]:
+    event, since = record["event"], record.get("since")
+    if event in ("lease", "kept", "use", "handover") and since and record.get("gpus"):
+        key = ("leased", since)
+        if span := spans.get(key):
+            span.paused_at = None
+            if event == "lease":  # it has been given more GPUs
+                yield _amount(key, span, at)
+                spans[key] = _Open(record, at, is_first=False)
+        else:
+            spans[key] = _Open(record, min(max(moment(since).timestamp(), first), at))
+        if event == "handover":
+            yield _amount(key, spans.pop(key), at)
+        if record.get("sampled_seconds"):
+            yield Amount("use", record, at - record["sampled_seconds"], at)
+        if event == "lease" and record.get("seconds", 0) >= _LONG_WAIT_SECONDS:
+            yield Amount("wait", record, at, at)
+    elif event in ("quarantine", "resume"):
+        for gpu in record.get("gpus", ()):
+            key = ("quarantined", gpu["id"])
+            if event == "quarantine":
+                spans.setdefault(key, _Open(record | {"gpus": [gpu]}, at))
+            elif key in spans:
+                yield _amount(key, spans.pop(key), at)
+    elif _is_counted(record):
+        yield Amount(event, record, at, at)
+
+
+def _is_counted(record: Record) -> bool:
+    """Denials in a job are routine, and what audit mode would have done has cost nobody."""
+    if record["event"] == "denial":
+        return not record.get("in_job")
+    return record["event"] in ("kill", "refusal") and record.get("enforced") is not False
+
+
+def _restart(
+    spans: dict[tuple[str, str], _Open], record: Record, at: float, last: float
+) -> Iterator[Amount]:
+    """What the new daemon does not list has ended unseen, and counts up to the last record."""
+    listed = [each for each in record.get("quarantined", ()) if isinstance(each, str)]
+    for key, span in list(spans.items()):
+        if key[0] == "leased":
+            span.paused_at = last
+        elif key[1] not in listed:
+            yield _amount(key, spans.pop(key), last)
+    for gpu_id in listed:
+        spans.setdefault(("quarantined", gpu_id), _Open(record | {"gpus": [{"id": gpu_id}]}, at))
+
+
+def _close_all(spans: dict[tuple[str, str], _Open], at: float) -> Iterator[Amount]:
+    return iter([_amount(key, span, at) for key, span in spans.items()])
+
+
+def _amount(key: tuple[str, str], span: _Open, at: float) -> Amount:
+    return Amount(
+        key[0], span.record, span.start, max(span.paused_at or at, span.start), span.is_first
+    )

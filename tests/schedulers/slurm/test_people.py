@@ -1,0 +1,36 @@
+"""Jobs as Slurm's users know them."""
+
+import json
+
+from support.guest import eventually
+from support.node import GPUFENCE, one_line
+
+
+def test_case_66_tasks_and_components_go_by_the_ids_that_squeue_shows(cluster, n1):
+    cluster.set_up("SchedulerType=sched/backfill").launch()
+    array = cluster.submit("pause 1", "--gres=gpu:1", "--array=1-2", "--account=physics")
+    array.paused(times=2)
+    leases = {each["alias"]: each for each in n1.leases().values()}
+    assert set(leases) == {f"{array.id}_1", f"{array.id}_2"}
+    assert {each["group"] for each in leases.values()} == {"physics"}
+    own = leases[f"{array.id}_1"]
+    assert own["name"] != array.id
+    assert n1.check("verify", "--job", own["alias"], code=0)["lease"] == own["name"]
+    assert {each["job"] for each in n1.log("--job", own["alias"])} == {own["name"]}
+    assert {each["alias"] for each in n1.log("--job", array.id)} == set(leases)
+    assert "no job" in one_line(n1.gpufence("verify", "--job", f"{array.id}_3"), 3)
+    array.resume()
+    n1.await_no_lease()
+    [row] = json.loads(n1.output(GPUFENCE, "report", "--json", "--by=group"))["rows"]
+    assert (row["group"], row["jobs"]) == ("physics", 2)
+
+
+def test_the_owner_of_a_refused_job_learns_why_without_root(cluster, n1):
+    cluster.set_up(gres="Name=gpu File=/dev/nvidia0", offer="gpu:1").launch()
+    n1.grant("admins", "nvidia0")
+    job = cluster.submit("true", "--gres=gpu:1")
+    eventually(lambda: n1.status()["refused"], "the refusal")
+    finding = n1.check("verify", "--job", job.id, code=1, user="alice")["found"]["refused"]
+    assert "job admins (root) still owns it" in finding["message"]
+    assert "still owns it" in n1.gpufence("status", user="alice").stdout
+    assert n1.status(user="bob")["refused"] == []
