@@ -101,7 +101,7 @@ class DenialLog:
 
     async def _take_counts(self) -> None:
         leases, self._leases = self._leases, {}
-        self.near_misses.forget_ended_jobs()
+        self.near_misses.follow_jobs()
         self.note_leases()
         current = {denial: count async for denial, count in _in_turns(self._fence.denials())}
         homes: dict[int, str | None] = {}
