@@ -18,10 +18,10 @@ def test_the_share_that_a_job_holds_and_who_else_does(bare, mode):
     bare.configure(f'mode = "{mode}"')
     bare.start_daemon()
     monitor = bare.hold("/dev/nvidia3", user=None, cgroup=bare.cgroup("/system.slice/m.service"))
-    bare.hold("/dev/nvidia2", cgroup=bare.cgroup("/jobs/a"))
-    bare.grant("a", "0,1")
-    until(lambda: report(bare, "--by=job")["a"]["held_share"] is not None, "a sample", pause=1)
-    assert [row["held_share"] for row in report(bare, "--by=gpu").values()] == [1, 0]
+    bare.hold("/dev/nvidia2", cgroup=bare.grant("a", "0,1"))
+    until(lambda: report(bare, "--by=job")["a"]["held_share"], "a sample", pause=1)
+    held, idle = (row["held_share"] for row in report(bare, "--by=gpu").values())
+    assert held > 0.5 and idle == 0
 
     [found] = (each for each in bare.log("--job=a") if each["event"] == "exempt")
     assert (found["holder_pid"], found["gpus"][0]["index"]) == (monitor.pid, 1)

@@ -66,7 +66,7 @@ def log(
         raise click.UsageError("other trails go with --summary, and not with --gpu")
     if not places:
         prepare_own_trail()
-    is_wanted = _filter(job, gpu, user)
+    is_wanted = _filter(job, gpu, user, is_local=not places)
 
     def is_in_time(record: "Record") -> bool:
         return (since or "") <= str(record["time"]) <= (until or "9")
@@ -84,7 +84,7 @@ def log(
             print_json(record, indent=None)
 
 
-def _filter(job: str | None, gpu: str | None, user: str | None) -> Filter:
+def _filter(job: str | None, gpu: str | None, user: str | None, is_local: bool) -> Filter:
     from .. import names
     from ..node.exemptions import existing_users
     from ..trail import reader
@@ -96,8 +96,18 @@ def _filter(job: str | None, gpu: str | None, user: str | None) -> Filter:
         concerns_gpu = reader.concerning(gpu, read_gpus())
     uids_of = functools.cache(lambda name: existing_users([name]))
 
+    # A job's first records can be from before its alias was known.
+    hint = f'"alias": "{job}'.encode(errors="replace")
+    named = (
+        each.record()
+        for each in (reader.lines(warns=False) if job and is_local else ())
+        if hint in each.text
+    )
+    aliased = {e.get("job") for e in named if e and job and names.is_job_or_part(job, None, e)}
+
     def is_wanted(record: "Record") -> bool:
         is_job = job is None or names.is_job_or_part(job, record.get("job"), record)
+        is_job |= record.get("job") in aliased
         is_user = user is None or names.is_of_user(user, record)
         if not is_user and user and record.get("user") == str(record.get("uid")):
             is_user = record["uid"] == uids_of(user).get(user)  # the directory was slow to name it

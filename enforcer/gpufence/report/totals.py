@@ -112,7 +112,7 @@ class Totals:
             return names.owner(record) or "(others)"
         if self._by == "group":
             return record.get("group") or NO_GROUP
-        job = record.get("global_id") or record.get("alias") or record.get("job") or NO_JOB
+        job = record.get("global_id") or record.get("job") or NO_JOB
         is_of_one_node = record.get("origin") in ("run", "grant", "recovered")
         return f"{record['node']}:{job}" if is_of_one_node else job
 

@@ -52,6 +52,9 @@ class Leases(Protocol):
     def enlarge(self, lease: Lease, gpus: Sequence[Gpu], shared: Sequence[str]) -> Lease:
         """Adds whichever of these GPUs a live lease lacks."""
 
+    def set_alias(self, lease: Lease, alias: str) -> None:
+        """Adds the id that users know a running job by."""
+
     async def release(self, lease: Lease) -> None:
         """Ends a lease, and returns after its teardown."""
 

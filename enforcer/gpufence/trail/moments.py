@@ -85,6 +85,8 @@ class _Node:
             else:
                 self.leases[since] = line
             if tenure := found.tenures.get(since):
+                if b'"alias"' in line.text:  # it can come after the lease's first record
+                    tenure.lease["alias"] = (line.record() or {}).get("alias")
                 tenure.until, tenure.is_exact = line.time.decode() if is_over else None, True
         elif line.event in (b"start", b"quarantine", b"resume") and (record := line.record()):
             self._follow_node(record, found)

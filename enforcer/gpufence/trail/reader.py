@@ -68,7 +68,7 @@ def read(since: str = "", with_denials: bool = True) -> Iterator[Record]:
     return (record for record in merged if record["time"] >= since)
 
 
-def lines() -> Iterator[Line]:
+def lines(warns: bool = True) -> Iterator[Line]:
     """Yields all but the denials, in the order of their writing."""
     for file in _parts(paths.AUDIT_LOG, ""):
         damaged = 0
@@ -79,7 +79,7 @@ def lines() -> Iterator[Line]:
                 yield Line(record["time"].encode(), ascii(record["event"])[1:-1].encode(), text)
             else:
                 damaged += 1
-        _warn_of_damage(file.name, damaged)
+        _warn_of_damage(file.name, damaged * warns)
 
 
 def _parts(path: Path, since: str) -> Iterator[BinaryIO]:

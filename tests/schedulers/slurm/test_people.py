@@ -7,22 +7,31 @@ from support.node import GPUFENCE, one_line
 
 
 def test_case_66_tasks_and_components_go_by_the_ids_that_squeue_shows(cluster, n1):
-    cluster.set_up("SchedulerType=sched/backfill").launch()
+    cluster.set_up().replace("sched/builtin", "sched/backfill").launch()
     array = cluster.submit("pause 1", "--gres=gpu:1", "--array=1-2", "--account=physics")
     array.paused(times=2)
+    eventually(lambda: all(each["alias"] for each in n1.leases().values()), "their aliases")
     leases = {each["alias"]: each for each in n1.leases().values()}
     assert set(leases) == {f"{array.id}_1", f"{array.id}_2"}
     assert {each["group"] for each in leases.values()} == {"physics"}
     own = leases[f"{array.id}_1"]
     assert own["name"] != array.id
     assert n1.check("verify", "--job", own["alias"], code=0)["lease"] == own["name"]
-    assert {each["job"] for each in n1.log("--job", own["alias"])} == {own["name"]}
-    assert {each["alias"] for each in n1.log("--job", array.id)} == set(leases)
+    records = n1.log("--job", own["alias"])
+    assert {each["job"] for each in records} == {own["name"]} and records[0]["event"] == "lease"
+    assert len({each["job"] for each in n1.log("--job", array.id)}) == 2
     assert "no job" in one_line(n1.gpufence("verify", "--job", f"{array.id}_3"), 3)
     array.resume()
     n1.await_no_lease()
     [row] = json.loads(n1.output(GPUFENCE, "report", "--json", "--by=group"))["rows"]
     assert (row["group"], row["jobs"]) == ("physics", 2)
+
+    parts = ("--chdir=/", "--output=/dev/null", "--gres=gpu:1", ":", "--gres=gpu:1")
+    pack = cluster.output(
+        "sbatch", "--parsable", *parts, "--wrap=srun sleep 60 : sleep 60", user="bob"
+    )
+    wanted = {f"{pack.strip()}+{offset}" for offset in (0, 1)}
+    eventually(lambda: {each["alias"] for each in n1.leases().values()} == wanted, "the components")
 
 
 def test_the_owner_of_a_refused_job_learns_why_without_root(cluster, n1):

@@ -59,6 +59,10 @@ class AuditLog:
         message = f"adopted {lease} on {list_gpus(lease)}{if_watched(lease)}"
         self.record("lease", message, **trail.of_lease(lease))
 
+    def named(self, lease: Lease) -> None:
+        message = f"{lease} has {list_gpus(lease)}{if_watched(lease)}"
+        self.writer.add(trail.new("kept", message, trail.of_lease(lease)))
+
     def evicting(self, victim: Lease, newcomer: Lease) -> None:
         self.record("evict", f"evicting {victim} for {newcomer}", **trail.of_lease(victim))
 

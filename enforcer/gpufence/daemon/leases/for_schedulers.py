@@ -43,6 +43,9 @@ class SchedulerLeases:
     def enlarge(self, lease: Lease, gpus: Sequence[Gpu], shared: Sequence[str]) -> Lease:
         return self.queue.enlarge(lease, gpus, shared)
 
+    def set_alias(self, lease: Lease, alias: str) -> None:
+        self._queue.set_alias(lease, alias)
+
     async def release(self, lease: Lease) -> None:
         await self.teardowns.release(lease)
 

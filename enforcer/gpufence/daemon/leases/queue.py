@@ -129,6 +129,12 @@ class LeaseQueue:
         self._audit_log.adopted(lease)
         return lease
 
+    def set_alias(self, lease: Lease, alias: str) -> None:
+        current = self._ledger.get(lease.name)
+        if current and current.identity == lease.identity:
+            named = replace(current, known_as=current.known_as._replace(alias=alias))
+            self._audit_log.named(self._state.put(named))
+
     def _clear_away_the_dead(self, wanted: Lease) -> None:
         """The news of a rival's exit may still be on its way, and must cost nobody a refusal."""
         if any(obstacles.among_leases(wanted, self._ledger)):

@@ -11,6 +11,7 @@ from ...timeouts import wait_for
 from ..api import Caller, Hooks, Route
 from ..services import Daemon
 from . import numbering
+from .aliases import Aliases
 from .health import SlurmHealth
 from .jobs import SlurmJobs
 from .leases import SlurmLeases
@@ -24,6 +25,7 @@ class SlurmHooks(Hooks):
     """Answers Prolog, Epilog and the health check, and looks for jobs that met no Prolog."""
 
     def __init__(self, jobs: SlurmJobs, daemon: Daemon) -> None:
+        self._aliases = Aliases(jobs, daemon)
         self._jobs = jobs
         self._daemon = daemon
         self._health = SlurmHealth(jobs, daemon)
@@ -41,6 +43,7 @@ class SlurmHooks(Hooks):
         await self._watch.start(node_was_open)
 
     async def look(self, arrivals: Sequence[Arrival]) -> None:
+        self._aliases.look()
         self._watch.look(arrivals)
 
     def on_change(self) -> None:

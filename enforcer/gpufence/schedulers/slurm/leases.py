@@ -225,19 +225,10 @@ class SlurmLeases:
 
 
 def _names_from(prolog: ProcessId) -> Names:
-    """From slurmd's variables. They are not in the request, which an older daemon would refuse."""
-
-    def variable(name: str) -> str | None:
-        with contextlib.suppress(OSError):
-            return processes.environment_variable(prolog, f"SLURM_{name}")
-        return None
-
-    alias = None
-    if (array := variable("ARRAY_JOB_ID")) and (task := variable("ARRAY_TASK_ID")):
-        alias = f"{array}_{task}"
-    elif (leader := variable("HET_JOB_ID")) and (offset := variable("HET_JOB_OFFSET")):
-        alias = f"{leader}+{offset}"
-    return Names.of(group=variable("JOB_ACCOUNT"), alias=alias)
+    """From slurmd's variable. It is not in the request, which an older daemon would refuse."""
+    with contextlib.suppress(OSError):
+        return Names.of(group=processes.environment_variable(prolog, "SLURM_JOB_ACCOUNT"))
+    return Names()
 
 
 def _hinted(job: JobRequest) -> Allocation:
