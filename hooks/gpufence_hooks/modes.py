@@ -13,7 +13,7 @@ CONFIGURATION = Path("/etc/gpufence/gpufence.toml")
 
 _MOST_BYTES = 1 << 20
 _LINE = re.compile(
-    rb"""^[ \t"'\xef\xbb\xbf]*mode[ \t"']*=[ \t]*["']+(off|audit|enforce)["']""", re.M
+    rb"""^[ \t"'\xef\xbb\xbf]*mode[ \t"']*=[ \t"']*(off|audit|enforce)(?![a-z])""", re.M
 )
 
 

@@ -1,6 +1,7 @@
 #define _GNU_SOURCE
 #include "mode.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -37,13 +38,10 @@ static enum mode named_on(const char *line)
 	line += strspn(line, " \t\"'");
 	if (*line++ != '=')
 		return UNKNOWN;
-	line += strspn(line, " \t");
-	if (strspn(line, "\"'") == 0)
-		return UNKNOWN;
-	line += strspn(line, "\"'");
+	line += strspn(line, " \t\"'");
 	for (enum mode mode = OFF; mode <= ENFORCE; mode++)
 		if (strncmp(line, names[mode], strlen(names[mode])) == 0 &&
-		    strspn(line + strlen(names[mode]), "\"'") > 0)
+		    !islower((unsigned char)line[strlen(names[mode])]))
 			return mode;
 	return UNKNOWN;
 }

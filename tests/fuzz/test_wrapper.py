@@ -185,7 +185,7 @@ def test_the_cron_job_publishes_only_plain_attributes_of_ours(scratch, daemon, s
 
 
 @given(damaged(st.sampled_from(['mode = "audit"\n', "\ufeff# x\r\n'mode'='off' # y\r\n"])))
-@example('mode = "audit"')
+@example("mode = off")
 def test_both_kinds_of_hook_read_the_same_mode_from_the_configuration(scratch, daemon, text):
     (scratch / "mode").unlink(missing_ok=True)
     file = write(scratch / "gpufence.toml", text)

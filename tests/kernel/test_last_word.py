@@ -102,6 +102,15 @@ def test_a_start_that_fails_begins_no_enforcement(bare, before):
     assert bare.opens() == ALL and (not before or mode_for_hooks(bare) == before)
 
 
+@pytest.mark.parametrize("lost", ["", "settings.json"])
+def test_a_faulty_file_does_not_open_an_enforcing_node_whose_start_fails(node, lost):
+    node.configure(f'mode = "audit"\n{TYPO}' if not lost else TYPO)
+    node.sh(f"{DAMAGE}; rm -f /var/lib/gpufence/{lost or 'nothing'}")
+    reboot(node)
+    assert node.gpufence("daemon").returncode == 1
+    assert (node.opens(), node.opens(user=None), mode_for_hooks(node)) == (set(), ALL, "enforce")
+
+
 def test_a_start_that_fails_still_ends_enforcement(node):
     job = node.grant("a", "0")
     node.stop_daemon()
@@ -185,7 +194,8 @@ def test_a_reload_without_a_daemon_goes_by_that_daemons_file(bare):
     bare.stop_daemon()
     assert bare.gpufence("reload").returncode == 1 and bare.opens() == set()
     bare.write("/run/own.toml", 'mode = "audit"')
-    assert json.loads(bare.output(GPUFENCE, "reload", "--json"))["file"] == "/run/own.toml"
+    for _ in range(2):
+        assert json.loads(bare.output(GPUFENCE, "reload", "--json"))["file"] == "/run/own.toml"
     assert bare.opens() == ALL
 
 
@@ -201,6 +211,9 @@ def test_files_that_appear_while_the_daemon_is_down_are_closed_by_udevs_command(
         node.stop_daemon()
         hardware.change(node, late)
         assert len(open_files()) == 15
+        node.start(
+            "flock", "/run/gpufence/daemon.pid", "sh", "-c", "echo held; sleep 1"
+        ).await_output("held")
         node.output(GPUFENCE, "refence")
         assert open_files() == set() == node.opens(cgroup=job)
         assert "foreign-guard" not in node.check("verify")["found"]

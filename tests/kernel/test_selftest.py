@@ -10,7 +10,8 @@ from support import hardware, programs
 from support.node import ALL, GPUFENCE, TESTS, Node, one_line, until
 
 pytestmark = pytest.mark.cold  # so that LD_LIBRARY_PATH counts
-OF_CUDA = {"denied", "usable", "own", "renumbered", "holder-listed", "memory-back"}
+UNLISTED = {"holder-listed", "memory-back"}
+OF_CUDA = {"denied", "usable", "own", "renumbered", *UNLISTED}
 
 
 def with_runtimes(node):
@@ -74,6 +75,7 @@ def test_a_runtime_that_gets_past_the_fence_or_leaks_is_refuted(bare):
     assert report["refuted"] == {"denied", "own", "renumbered"}
     assert "process" not in bare.read("/dev/.sim/state")  # its first GPU might have been a job's
     assert "usable" in selftest(bare, 3, fault="exclusive")["not checked"]
+    assert selftest(bare, 3, fault="broken")["not checked"] == OF_CUDA | {"mig"}
     assert selftest(bare, 1, fault="leaks")["refuted"] == {"memory-back"}
 
 
@@ -90,7 +92,8 @@ def test_gpus_that_are_busy_or_quarantined_are_left_alone(node):
 def test_mig():
     with Node("mig:2") as node:
         report = selftest(with_runtimes(node), 3)  # this CUDA does not tell NVML of its instance
-        assert "mig" in report["confirmed"] and report["not checked"] == {"holder-listed"}
+        assert report["confirmed"] > {"mig", "mig-denied"} and report["not checked"] == UNLISTED
+        assert "mig-denied" in selftest(node, 1, fault="sees-all")["refuted"]
         hardware.change(node, replace(machines.mig(2), nvml_ignores_fence=True))
         assert "mig" in selftest(node, 1)["refuted"]
 
@@ -100,4 +103,4 @@ def test_amd_beside_an_adapter_that_is_not_fenced():
         report = selftest(with_runtimes(node), 1, "--gpu=1", fault="sees-all")
         assert report["refuted"] >= {"denied", "own"}
         report = selftest(node, 3, "--gpu=1")  # this HIP does not tell the driver of its memory
-        assert report["not checked"] == {"holder-listed"} and not report["refuted"]
+        assert report["not checked"] == UNLISTED and not report["refuted"]

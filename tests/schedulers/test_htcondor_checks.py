@@ -1,7 +1,7 @@
 """`verify`, `doctor`, the log and a change of mode, beside a real pool."""
 
-from support.node import ALL, GPUFENCE, WRAPPER, until
-from support.pool import DISCOVERY, HOLD_A_GPU, POOL, Pool
+from support.node import ALL, GPUFENCE, WRAPPER, opened, until
+from support.pool import CHECKPOINTING, DISCOVERY, HOLD_A_GPU, POOL, Pool
 
 HIDING = "STARTER_HIDE_GPU_DEVICES = true\n"
 # Each with the finding that it brings on.
@@ -139,3 +139,40 @@ def test_case_57_and_off_need_no_daemon_and_no_switch_loses_a_job(version):
         for job in (first, second, last):
             assert job.resume().finished().opened == [ALL] * 2 and job.starts == 1
         assert not [each for each in pool.log() if each["event"] in ("refusal", "missed", "kill")]
+
+
+def test_jobs_that_passed_their_hook_keep_the_hosts_numbers_and_their_gpus():
+    def switch_with_no_daemon(text):
+        pool.stop_daemon()
+        pool.configure(text)
+        pool.output(GPUFENCE, "reload")
+
+    with Pool("25", f"{DISCOVERY} -by-index") as pool:
+        pool.start_fenced()
+        script = """
+            cd @DIRECTORY@
+            [ -e go-1 ] || { pause 1; exit 85; }
+            probe >>probes; until [ -e go-2 ]; do sleep 0.1; done; probe >>probes
+        """
+        job = pool.submit(script, extra=f"{CHECKPOINTING}\nstream_output = true").paused()
+        switch_with_no_daemon('mode = "audit"')
+        job.resume().await_text("probes", "opened")
+        pool.configure("")
+        pool.start_daemon()
+        assert opened(job.resume(2).finished().file("probes")) == [ALL, ALL]
+
+        # A reboot into audit mode, and then a start in enforce mode that fails.
+        pool.stop_daemon()
+        pool.sh(
+            "rm -r /run/gpufence /sys/fs/bpf/gpufence; echo { >/var/lib/gpufence/quarantines.json"
+        )
+        pool.configure('mode = "audit"')
+        job = pool.submit("pause 1; probe; pause 2; probe").paused()
+        pool.configure("")
+        for _ in range(2):
+            assert pool.gpufence("daemon").returncode == 1 and pool.opens() == set()
+        job.resume().paused(2)
+        pool.sh("rm /var/lib/gpufence/quarantines.json")
+        pool.start_daemon()
+        assert not until(lambda: pool.leases().get(job.id), "its adoption")["enforced"]
+        assert job.resume(2).finished().opened == [ALL, ALL]

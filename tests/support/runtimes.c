@@ -1,6 +1,6 @@
 /*
  * Stand-ins for CUDA's driver library and for HIP, on a simulated node. They count the GPUs whose
- * files they can open. FAULT can be "sees-all", "leaks" or "exclusive".
+ * files they can open. FAULT can be "sees-all", "leaks", "exclusive" or "broken".
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -34,15 +34,19 @@ int cuInit(unsigned flags)
 	FILE *state = fopen(STATE, "r");
 	char line[256], address[16], path[32];
 	unsigned minor;
+	int instances = 0, open_instances = 0;
 
-	while (fgets(line, sizeof(line), state) != NULL)
+	while (!has_fault("broken") && fgets(line, sizeof(line), state) != NULL)
 		if (sscanf(line, "gpu %15s %*s %u", address, &minor) == 2) {
 			snprintf(path, sizeof(path), "/dev/nvidia%u", minor);
 			add(address, path);
 		} else if (sscanf(line, "mig %*s %*u %*u %*u %u", &minor) == 1) {
 			snprintf(line, sizeof(line), "/dev/nvidia-caps/nvidia-cap%u", minor);
-			open(line, O_RDONLY | O_NOCTTY);
+			instances++;
+			open_instances += open(line, O_RDONLY | O_NOCTTY) >= 0;
 		}
+	if (instances > 0 && open_instances == 0 && !has_fault("sees-all"))
+		count = 0;
 	fclose(state);
 	return flags != 0 || count == 0 ? NO_DEVICE : 0;
 }

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import threading
+import time
 from collections.abc import Iterator
 
 from .. import paths
@@ -15,15 +16,16 @@ class AnotherDaemonError(NodeError):
 
 
 @contextlib.contextmanager
-def only_daemon() -> Iterator[None]:
+def only_daemon(wait_seconds: float = 0) -> Iterator[None]:
     # Closed to users, who could otherwise hold the lock.
     lock = os.open(paths.LOCK, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+    deadline = time.monotonic() + wait_seconds
+    while not (is_ours := _take(lock)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    if not is_ours:
         other = os.read(lock, 32).decode().strip()
         os.close(lock)
-        raise AnotherDaemonError(f"another daemon is already running (pid {other})") from None
+        raise AnotherDaemonError(f"another daemon is already running (pid {other})")
     # Written over the last pid, which needs no room on a full disk.
     os.ftruncate(lock, os.write(lock, f"{os.getpid()}\n".encode()))
     try:
@@ -35,3 +37,10 @@ def only_daemon() -> Iterator[None]:
             if not thread.daemon and thread is not threading.current_thread():
                 thread.join()
         os.close(lock)
+
+
+def _take(lock: int) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False

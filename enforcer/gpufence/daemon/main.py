@@ -63,6 +63,7 @@ from .watch.users import Users
 TIMER_SECONDS = 5
 WATCH_SECONDS = 2  # between looks for jobs that met no hook
 
+_LOCK_SECONDS = 2  # a command can have it for a moment
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 log = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ def run(config_file: Path) -> None:
         raise NodeError("the daemon must run as root")
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     store.make_run_directory()
-    with only_daemon():
+    with only_daemon(_LOCK_SECONDS):
         for directory in (paths.RUN, paths.STATE):
             files.remove_drafts(directory)
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -84,6 +85,8 @@ def run(config_file: Path) -> None:
         try:
             config, fault = last_good.for_start(config_file)
             if fault:
+                if not paths.MODE.exists():  # the hooks may have believed the faulty file
+                    before = modes.remembered() or before
                 log.error("%s; starting with the last good settings instead", fault)
             with contextlib.suppress(asyncio.CancelledError):
                 asyncio.run(_serve(config, config_file, before, manager))

@@ -14,6 +14,7 @@ from ..fence import remove_guard
 from ..fence.loaded import Loaded
 from ..fence.rules import Exemptions
 from ..fence.writer import FenceWriter
+from ..model import Lease
 from ..node import inventory
 from ..node.cgroups import Hierarchy
 from ..node.containers import around_us
@@ -25,6 +26,7 @@ from .watch.exempt_users import ExemptUsers
 from .watch.users import Users
 
 _LOOKUP_SECONDS = 1
+_LOCK_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +43,9 @@ def after_failed_start(before: str, file: Path, config: Config | None) -> None:
             remove_guard()
         elif mode != modes.ENFORCE:
             _stop_enforcing(mode)
-        elif config and modes.remembered() == modes.ENFORCE and not paths.UNFENCED.exists():
-            _close(config)
+            store.remember_mode(mode)
+        elif modes.remembered() == modes.ENFORCE and not paths.UNFENCED.exists():
+            _close(config or store.load_settings() or Config())
     except (GpufenceError, OSError) as error:
         if describe(error) != store.read_failure():
             log.error("the guard stays as it is: %s", describe(error))
@@ -56,9 +59,8 @@ def reload() -> tuple[Path, Config, bool] | None:
     Returns the file, its settings, and whether a guard stays.
     """
     config = last_good.read(file := store.settings_file())
-    has_work = config.mode == modes.OFF or (config.mode, modes.current()) == ("audit", "enforce")
     with contextlib.suppress(AnotherDaemonError):
-        if has_work:
+        if config.mode == modes.OFF or (config.mode == modes.AUDIT and not store.is_disarmed()):
             store.make_run_directory()
             with only_daemon():
                 is_armed = _stop_enforcing(config.mode)
@@ -73,7 +75,7 @@ def refence() -> None:
     with contextlib.suppress(DaemonDownError):
         client.ask(protocol.Status(), client.CHECK_SECONDS)  # which reads the hardware afresh
         return
-    with contextlib.suppress(AnotherDaemonError), only_daemon():  # one that starts will see them
+    with only_daemon(_LOCK_SECONDS):  # udev runs several of us at once
         fence = FenceWriter(Hierarchy.find())
         if fence.armed and (loaded := Loaded.read()):
             _arm(fence, store.load_settings() or Config(), loaded.policy.audit)
@@ -102,15 +104,28 @@ def _stop_enforcing(mode: str) -> bool:
 
 
 def _close(config: Config) -> None:
-    """Arms the guard with the exemptions and no lease, unless a daemon has left it more."""
+    """Arms the guard with the exemptions and no grant, unless a daemon has left it more."""
     fence, ledger = FenceWriter(hierarchy := Hierarchy.find()), store.load_ledger(to_act_on=True)
     if fence.armed and (ledger is not None or fence.rules().leased):
         _arm(fence, config, audit=False)
     elif not list(ledger or ()):
         store.write_mode(modes.ENFORCE)
-        fence.apply((), _exemptions(hierarchy, config), only_revoke=False)
+        fence.apply(_watched(fence, hierarchy), _exemptions(hierarchy, config), only_revoke=False)
         _arm(fence, config, audit=False)
         log.error("the GPUs are closed to all but the exempt, until the daemon starts")
+
+
+def _watched(fence: FenceWriter, hierarchy: Hierarchy) -> list[Lease]:
+    """The jobs that began before the guard keep their GPUs. A daemon then finds them in the map."""
+    if fence.armed:
+        cgroups = existing_cgroups(
+            hierarchy, filter(None, map(hierarchy.path_of, fence.rules().watched))
+        )
+    else:
+        cgroups = [
+            job.cgroup for each in schedulers.all_jobs(hierarchy).values() for job in each.running()
+        ]
+    return [Lease("", "recovered", 0, "", (), (each,), enforced=False) for each in cgroups]
 
 
 def _exemptions(hierarchy: Hierarchy, config: Config) -> Exemptions:

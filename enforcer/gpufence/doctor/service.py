@@ -22,7 +22,7 @@ def check(site: Site) -> Iterator[Finding]:
     if site.mode == "audit":
         message = "audit mode: nothing is denied; gpufence log --summary shows what would be"
         yield note("audit-mode", message, site.setting("mode", "enforce"))
-    if site.mode == modes.OFF:
+    if site.mode == modes.OFF and (site.status or site.config.mode == modes.OFF):
         message = "the mode is off: there is no guard, and the hooks pass jobs through"
         fix = site.setting("mode", "audit") if site.status else _to_switch_on(site)
         yield note("off", message, fix)

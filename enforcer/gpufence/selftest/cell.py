@@ -20,6 +20,8 @@ from ..verify import settings
 _NAME = "gpufence-selftest-"
 _ANSWER_SECONDS = 120  # without persistence mode, a GPU is slow to wake
 _CAP_SYS_ADMIN = 21
+# It must count as the host does, and become no client of a job's MPS server.
+_FOR_CUDA = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_MPS_PIPE_DIRECTORY": "/nonexistent"}
 
 
 class Cell:
@@ -42,7 +44,7 @@ class Cell:
                 hierarchy.remove(left)
         cgroup = hierarchy.create(f"{home}/{_NAME}{me.pid}")
         try:
-            fenced = inventory.fenced_ranges(settings().amd_gpus)
+            fenced = (*inventory.fenced_ranges(settings().amd_gpus), *_roots_own())
             with trial.guarding(hierarchy, cgroup, fenced) as grant:
                 yield cls(hierarchy, cgroup, grant)
         finally:
@@ -65,7 +67,7 @@ class Cell:
             stdout=PIPE,
             stderr=DEVNULL,
             cwd="/",
-            env=own | dict(variables or {}),
+            env=own | _FOR_CUDA | dict(variables or {}),
             preexec_fn=self._enter,
         )
         try:
@@ -76,6 +78,14 @@ class Cell:
     def _enter(self) -> None:
         self._hierarchy.join(self._cgroup)
         linux.drop_capability(_CAP_SYS_ADMIN)  # with it, NVIDIA's driver skips its own checks
+
+
+def _roots_own() -> list[inventory.DeviceRange]:
+    """A job cannot open the capability that configures MIG, and with it NVML sees every instance."""
+    with contextlib.suppress(OSError):
+        device = os.stat("/dev/nvidia-caps/nvidia-cap1").st_rdev
+        return [inventory.DeviceRange(os.major(device), os.minor(device), os.minor(device))]
+    return []
 
 
 def _picks_gpus(variable: str) -> bool:

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Sequence
 
-from .. import client, gpulist, protocol, store
-from ..errors import DaemonDownError, NodeError
+from .. import gpulist, store
+from ..errors import NodeError
 from ..gpu import Gpu
 from ..node.gpu_memory import GpuMemory, Usage
 from ..verify.facts import Facts
@@ -42,15 +42,9 @@ def choose(facts: Facts, named: str | None) -> tuple[list[Gpu], list[Result]]:
 
 
 def why_taken(gpu: Gpu) -> str | None:
-    """A quick look for a job that has come since the choice."""
-    try:
-        status = client.ask(protocol.Status(), client.CHECK_SECONDS)
-    except DaemonDownError:
-        return None
-    leases = (*status["leases"], *status["waiting"])
-    own = (gpu.id, gpu.mig and gpu.mig.parent_uuid)
-    name = next((each["name"] for each in leases if any(id in own for id in each["gpus"])), None)
-    return name and f"job {name} has been given the GPU"
+    """Looks for a job that has been given the GPU since the choice. It blocks."""
+    jobs = (job for job in Facts(with_nvml=False).jobs if any(map(gpu.overlaps, job.gpus)))
+    return next((f"{job} has been given the GPU" for job in jobs), None)
 
 
 def _untried(assumption: str, why: str, applies: bool) -> Result:

@@ -17,6 +17,7 @@ ASSUMPTIONS = {
     "released": "SIGKILL releases the GPU",
     "memory-back": "Its memory is then free",
     "mig": "A MIG instance's lease shows no other instance",
+    "mig-denied": "Without its capabilities, CUDA finds no instance",
     "free-gpu": "A GPU of this kind is free to try",
 }
 

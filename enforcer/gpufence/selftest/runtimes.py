@@ -1,5 +1,6 @@
 """The few calls of CUDA's driver library, or of HIP, that show whether a GPU can be used."""
 
+import contextlib
 import ctypes
 import uuid
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
@@ -7,6 +8,7 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from ..gpu import pci_address
 
 BYTES = 512 << 20  # more than an idle GPU has in use, so that a leak shows
+UNKNOWN = "an unknown address"
 
 _PATTERN = 0xA5
 _CUDA_COMPUTE_MODE = 20  # CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
@@ -45,7 +47,9 @@ class Runtime:
         self._call(self._COUNT, byref(count))
         found = []
         for ordinal in range(count.value):
-            self._call("DeviceGetPCIBusId", text, len(text), self._device(ordinal))
+            text.value = UNKNOWN.encode()
+            with contextlib.suppress(CallError):  # it has found one, even so
+                self._call("DeviceGetPCIBusId", text, len(text), self._device(ordinal))
             found.append(text.value.decode(errors="replace"))
         return found
 

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from .. import gpulist
+from ..background import in_thread
 from ..errors import GpufenceError, NodeError, describe
 from ..gpu import Gpu
 from ..node.gpu_memory import GpuMemory, Usage
@@ -17,10 +18,11 @@ from ..verify.facts import Facts
 from . import choice
 from .cell import Cell
 from .results import ASSUMPTIONS, CONFIRMED, NOT_CHECKED, REFUTED, Result
-from .runtimes import card_at
+from .runtimes import UNKNOWN, card_at
 
 _EXIT_SECONDS = 120  # after which the daemon would quarantine the GPU
 _MEMORY_SECONDS = 10
+_NOT_THE_FENCES = ("error 2", "error 46")
 _HOSTS_PID_NAMESPACE = 0xEFFFFFFC
 
 
@@ -45,7 +47,7 @@ class _Trial:
         self._use = "always" if is_named else "unless-exclusive"
         left_out = [
             "free-gpu",
-            *["mig"] * (not gpu.mig),
+            *["mig", "mig-denied"] * (not gpu.mig),
             *["nvml-denied", "nvml-own"] * bool(gpu.amd),
         ]
         self._results: dict[str, Result | None] = {
@@ -59,7 +61,7 @@ class _Trial:
         why = "an earlier step has failed"
         try:
             for step in (self._nvml, self._kernel, self._job):  # NVML may first make the files
-                if taken := choice.why_taken(self._gpu):
+                if taken := await in_thread(choice.why_taken, self._gpu):
                     raise NodeError(taken)
                 await step()
         except (GpufenceError, OSError) as error:
@@ -103,12 +105,18 @@ class _Trial:
 
     async def _job(self) -> None:
         leased, closed = await self._with_then_without("runtime", self._maker)
-        fenced = {card_at(gpu.address) for gpu in self._gpus}
+        fenced = {card_at(UNKNOWN), *(card_at(gpu.address) for gpu in self._gpus)}
         for answer in (leased, closed):
             answer["gpus"] = [each for each in answer["gpus"] if card_at(each) in fenced]
         self._judge_fence(leased, closed)
+        if not (leased["gpus"] or "missing" in leased):
+            await self._judge_failure(leased.get("error") or "it finds no GPU")
+        elif self._gpu.mig and leased["gpus"]:
+            self._cell.grant(self._gpu.devices - self._gpu.marks)
+            found = (await self._cell.ask("runtime", self._maker))["gpus"]
+            self._judge("mig-denied", not found, _count("it finds", found, "instance"))
         self._cell.grant(self._gpu.devices)
-        if taken := choice.why_taken(self._gpu):
+        if taken := await in_thread(choice.why_taken, self._gpu):
             raise NodeError(taken)
         # If the runtime gets past the fence, its first GPU can be a job's.
         is_safe = len(leased["gpus"]) == 1 and self._is_own(leased)
@@ -119,18 +127,27 @@ class _Trial:
             self._judge_use(answer, is_safe)
             await self._teardown(holder, answer["has_memory"])
 
+    async def _judge_failure(self, failure: str) -> None:
+        """The fence is to blame only if the runtime finds the GPU once it may open them all."""
+        self._cell.grant({device for gpu in self._gpus for device in gpu.devices})
+        found = (await self._cell.ask("runtime", self._maker))["gpus"]
+        if card_at(self._gpu.address) in map(card_at, found):
+            self._judge("usable", False, failure)
+        else:
+            self._skip("usable", f"{failure}, even with no fence")
+
     def _judge_fence(self, leased: dict[str, Any], closed: dict[str, Any]) -> None:
         if missing := leased.get("missing"):
             self._skip("denied", missing)
-            for key in ("usable", "own", "renumbered"):
+            for key in ("usable", "own", "renumbered", *["mig-denied"] * bool(self._gpu.mig)):
                 self._skip(key, f"{self._runtime} cannot be loaded")
             return
         if closed["gpus"] or leased["gpus"]:
             detail = closed.get("error") or _count("it finds", closed["gpus"])
             self._judge("denied", not closed["gpus"], detail)
         if not leased["gpus"]:
-            self._judge("usable", False, leased.get("error") or "it finds no GPU")
-        elif self._is_alone:
+            return
+        if self._is_alone:
             self._skip("own", "this node has no other", applies=False)
         else:
             self._judge("own", len(leased["gpus"]) == 1, _count("it finds", leased["gpus"]))
@@ -145,6 +162,8 @@ class _Trial:
             self._judge("renumbered", self._is_own(answer), found)
         if answer.get("exclusive"):
             self._skip("usable", "a job could not start beside it in this compute mode; use --gpu")
+        elif answer.get("error", "").endswith(_NOT_THE_FENCES):
+            self._skip("usable", f"{answer['error']}: its memory is full, or it is not available")
         elif is_safe:
             self._judge("usable", answer["has_memory"], answer.get("error") or "512 MiB, read back")
 
@@ -168,10 +187,11 @@ class _Trial:
 
         was_seen = await is_seen()
         self._judge("holder-seen", was_seen, f"pid {holder.pid}, by {self._scanner.method}")
+        usage = await self._usage() if has_memory else Usage()
         if not has_memory:
             for key in ("holder-listed", "memory-back"):
                 self._skip(key, f"{self._runtime} has used no memory")
-        elif holder.pid in (await self._usage()).pids:
+        elif holder.pid in usage.pids:
             self._judge("holder-listed", True, f"pid {holder.pid}")
         elif os.stat("/proc/self/ns/pid").st_ino != _HOSTS_PID_NAMESPACE:
             self._skip("holder-listed", "the driver may go by another pid namespace")
@@ -181,8 +201,10 @@ class _Trial:
         self._cell.grant(())
         holder.kill()
         await self._time("released", is_released, _EXIT_SECONDS)
-        if has_memory:
+        if holder.pid in usage.pids or usage.exited_bytes or usage.unlisted_bytes:
             await self._time("memory-back", is_idle, _MEMORY_SECONDS)
+        elif has_memory:
+            self._skip("memory-back", "the driver never showed it in use")
 
     async def _usage(self) -> Usage:
         if isinstance(usage := (await GpuMemory().usage([self._gpu]))[self._gpu], NodeError):
@@ -194,7 +216,7 @@ class _Trial:
         while not (done := await is_done()) and now() < began + limit:
             await asyncio.sleep(0.005 if key == "released" else 0.5)
         seconds = round(now() - began, 3)
-        if not done and (taken := choice.why_taken(self._gpu)):
+        if not done and (taken := await in_thread(choice.why_taken, self._gpu)):
             raise NodeError(taken)
         self._judge(key, done, f"{'within' if done else 'not after'} {seconds} s", seconds)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ... import paths
 from ...errors import JobEndedError, UnusableGpuError
 from ...ledger import obstacles
 from ...ledger.obstacles import BlockedError
@@ -98,6 +99,10 @@ class LeaseQueue:
         current = self._ledger.get(lease.name)
         if not (current and current.identity == lease.identity and current.state is State.LEASED):
             raise _ended_early(lease)
+        # A job that has begun anew while its hook let it pass has the host's numbers for its GPUs.
+        has_passed = has_begun and not instead_of and current.enforced and paths.UNFENCED.exists()
+        if has_passed and not self._processes.is_populated(current):
+            self._state.put(replace(current, enforced=False))
         return self._state.attach(lease.name, cgroup, leftovers, instead_of)
 
     async def watch(self, wanted: Lease) -> Lease:
