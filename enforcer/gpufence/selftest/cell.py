@@ -81,7 +81,7 @@ class Cell:
 
 
 def _roots_own() -> list[inventory.DeviceRange]:
-    """A job cannot open the capability that configures MIG, and with it NVML sees every instance."""
+    """A job cannot open the capability that configures MIG, which shows every instance."""
     with contextlib.suppress(OSError):
         device = os.stat("/dev/nvidia-caps/nvidia-cap1").st_rdev
         return [inventory.DeviceRange(os.major(device), os.minor(device), os.minor(device))]

@@ -44,7 +44,7 @@ class SchedulerLeases:
         return self.queue.enlarge(lease, gpus, shared)
 
     def set_alias(self, lease: Lease, alias: str) -> None:
-        self._queue.set_alias(lease, alias)
+        self.queue.set_alias(lease, alias)
 
     async def release(self, lease: Lease) -> None:
         await self.teardowns.release(lease)
