@@ -64,8 +64,9 @@ def test_one_command_gives_the_same_units_and_another_takes_them_away(bare):
     command = bare.sh("realpath $(command -v gpufence)").strip()
     for shipped in (CHECKOUT / "packaging/systemd").iterdir():
         text = shipped.read_text().replace("/usr/bin/gpufence", command)
-        assert bare.read(f"{units}/{shipped.name}").endswith(text)
+        folder = "/etc/udev/rules.d" if shipped.suffix == ".rules" else units
+        assert bare.read(f"{folder}/{shipped.name}").endswith(text)
 
     bare.start_daemon()
     assert bare.opens() == set() and bare.gpufence("service", "remove").returncode == 0
-    assert len(bare.opens()) == 4 and "gpufence" not in bare.sh(f"ls -R {units}")
+    assert len(bare.opens()) == 4 and "gpufence" not in bare.sh(f"ls -R {units} /etc/udev")
