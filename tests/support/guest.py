@@ -13,10 +13,6 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-import gpufence
-import gpufence_bpf
-import gpufence_hooks
-
 from .node import BIN, GPUFENCE, TESTS, UIDS, Node, until
 
 _PATIENCE_SECONDS = 180
@@ -32,6 +28,7 @@ done
 ip link set lo up
 # getaddrinfo(3) finds nothing on a machine that has only 127.0.0.1.
 ip address add 192.0.2.1/32 dev lo
+mkdir -p '{BIN}'
 for name in python python3 {Path(sys.executable).name}; do
     ln -sf /usr/bin/python3 '{BIN}'/$name
 done
@@ -73,16 +70,22 @@ class Guest(Node):
 
     until = staticmethod(eventually)
 
-    def __init__(self, name, emulated, files=None):
-        """`files` gives paths in the guest a text, or a Path to copy."""
+    def __init__(self, name, emulated, files=None, arm64=False):
+        """`files` gives paths in the guest a text, or a Path to copy.
+
+        An arm64 guest starts without gpufence, since this machine's build cannot run there.
+        """
         image = TESTS.parent / "build" / name
         assert (image / ".ready").exists(), f"{image} is missing: run `make test`"
         self.emulated, self.daemon = emulated, None
         self._scratch = tempfile.TemporaryDirectory(prefix="gpufence-guest-")
         self._console, payload = (Path(self._scratch.name, each) for each in ("console", "payload"))
         self._console.touch()
-        _write_payload(payload, files or {})
-        command = _qemu(image, payload, self._console) if emulated else _container(image, payload)
+        _write_payload(payload, (files or {}) | ({} if arm64 else _installed()))
+        if emulated:
+            command = _qemu(image, payload, self._console, arm64)
+        else:
+            command = _container(image, payload)
         self._agent = subprocess.Popen(
             ["setpriv", "--pdeathsig", "KILL", *command],
             stdin=subprocess.PIPE,
@@ -112,19 +115,27 @@ def _container(image, payload):
     return ["unshare", "--net", "--uts", "--ipc", *simulate, *enter]
 
 
-def _qemu(image, payload, console):
-    assert platform.machine() == "x86_64", "the guests are x86-64"
+def _qemu(image, payload, console, arm64):
+    if arm64:
+        # This core has 16 KiB pages, and no pointer authentication, which is slow to emulate.
+        qemu, cpu, terminal = ["qemu-system-aarch64", "-machine", "virt"], "neoverse-n1", "ttyAMA0"
+        # The board has no second port, so a card provides ttyS1.
+        port = ("-device", "pci-serial-2x,chardev2=agent")
+    else:
+        assert platform.machine() == "x86_64", "the guests are x86-64"
+        qemu, cpu, terminal = ["qemu-system-x86_64"], "qemu64", "ttyS0"
+        port = ("-serial", "chardev:agent")
     options = {
         "-accel": "tcg",
-        "-cpu": "qemu64",
+        "-cpu": cpu,
         # Its clock counts instructions, so a slow or busy host runs out none of its time limits.
         "-icount": "shift=0",
         "-m": "1536",
         "-display": "none",
         "-nic": "none",
         "-kernel": image / "kernel",
-        "-append": "root=/dev/nvme0n1 rootwait rw init=/init console=ttyS0 quiet mitigations=off "
-        "systemd.getty_auto=no systemd.firstboot=no",
+        "-append": f"root=/dev/nvme0n1 rootwait rw init=/init console={terminal} quiet "
+        "mitigations=off systemd.getty_auto=no systemd.firstboot=no",
     }
     if (image / "initrd").exists():
         options["-initrd"] = image / "initrd"
@@ -133,9 +144,9 @@ def _qemu(image, payload, console):
         *("-device", "nvme,serial=root,drive=root"),  # a cloud kernel has its driver built in
         *("-drive", f"file={payload},format=raw,if=virtio"),
         *("-serial", f"file:{console}"),
-        *("-chardev", "stdio,id=agent,signal=off", "-serial", "chardev:agent"),
+        *("-chardev", "stdio,id=agent,signal=off", *port),
     ]
-    return ["qemu-system-x86_64", "-nodefaults", *sum(options.items(), ()), *devices]
+    return [*qemu, "-nodefaults", *sum(options.items(), ()), *devices]
 
 
 class GuestNode(Node):
@@ -175,6 +186,16 @@ def _call_on_node(number, function, arguments, options):
     return _nodes[number].call(function, *arguments, **options)
 
 
+def _installed():
+    """gpufence's files, by their paths in the guest. They keep to every Python's stable ABI."""
+    packages = ("gpufence", "gpufence_bpf", "gpufence_hooks")
+    return {
+        **{f"{_PACKAGES}/{name}": Path(find_spec(name).origin).parent for name in packages},
+        f"{_PACKAGES}/pynvml.py": Path(find_spec("pynvml").origin),
+        **{str(program): program for program in BIN.glob("gpufence*")},
+    }
+
+
 def _write_payload(path, files):
     texts = {
         "/boot/test": _BOOT,
@@ -195,10 +216,4 @@ def _write_payload(path, files):
             entry = for_everyone(tarfile.TarInfo(name.lstrip("/")))
             entry.size = len(text.encode())
             archive.addfile(entry, io.BytesIO(text.encode()))
-        # The compiled modules keep to the stable ABI, so any Python loads them.
-        packages = [Path(each.__path__[0]) for each in (gpufence, gpufence_bpf, gpufence_hooks)]
-        for package in (*packages, TESTS / "support"):
-            archive.add(package, f"{_PACKAGES}/{package.name}", filter=for_everyone)
-        archive.add(find_spec("pynvml").origin, f"{_PACKAGES}/pynvml.py", filter=for_everyone)
-        for program in BIN.glob("gpufence*"):
-            archive.add(program, filter=for_everyone)
+        archive.add(TESTS / "support", f"{_PACKAGES}/support", filter=for_everyone)
