@@ -18,7 +18,7 @@ OLD_KERNELS := build/linux-5.10/.ready build/linux-6.1/.ready
 FOR_ALL_TESTS := build/containers/.ready build/systemd/.ready $(POOLS) $(OLD_KERNELS) dist/.deb dist/.rpm \
 	build/released/.ready $(PYTHONS:%=build/python-%/.ready)
 
-.PHONY: demo test test-all test-kernels test-hardware test-samples storm fuzz bench scenarios
+.PHONY: demo test test-all test-kernels test-arm64 test-hardware test-samples storm fuzz bench scenarios
 .PHONY: lint wheel deb rpm clean root tools
 
 demo: root $(VENV)/.installed
@@ -46,6 +46,10 @@ endif
 # KERNEL_TESTS chooses others than the usual few: KERNEL_TESTS=tests/kernel/test_handover.py
 test-kernels: root $(VENV)/.dev $(OLD_KERNELS)
 	$(BIN)/pytest --numprocesses 2 -rP tests/vm/test_old_kernels.py
+
+test-arm64: root $(VENV)/.dev build/arm64/.ready
+	@packaging/apt-ensure git qemu-system-arm util-linux
+	$(BIN)/pytest --capture no tests/vm/arm64.py
 
 test-hardware: root $(VENV)/.installed
 	@$(BIN)/gpufence selftest

@@ -62,6 +62,14 @@ build/containers/.ready: $(UNPACK) $(MAKE_GUEST) | tools
 		$(DOCKER) podman crun uidmap
 	@touch $@
 
+# GH200 and GB200 nodes often have large pages, so this kernel has pages of 16 KiB.
+build/arm64/.ready: $(UNPACK) $(MAKE_GUEST)
+	@packaging/apt-ensure $(UNPACKERS) cpio e2fsprogs kmod
+	ARCHITECTURE=arm64 KERNEL=16k $(MAKE_GUEST) trixie $(@D) diffutils dpkg gcc libc6-dev \
+		python3-build python3-cffi python3-dev python3-hypothesis python3-pip python3-pytest \
+		python3-pytest-timeout python3-setuptools
+	@touch $@
+
 # No release of Debian has 3.10.
 build/python-%/.ready:
 	@rm -rf $(@D)
