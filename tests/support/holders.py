@@ -35,7 +35,7 @@ def end_leader():
 def await_leaders_end():
     while ") Z " not in open("/proc/self/stat").read(): time.sleep(0.01)
 def lose_leader(threads, *steps):
-    threading.stack_size(1 << 16)
+    threading.stack_size(1 << 17)
     for _ in range(threads): threading.Thread(target=libc.pause).start()
     in_thread(await_leaders_end, *steps); end_leader()
 def send(link, fd):

@@ -79,7 +79,5 @@ def test_on_arm64(tmp_path):
         KEPT.mkdir(parents=True, exist_ok=True)
         (KEPT / deb.name).write_bytes(guest.call(deb.read_bytes))
 
-        # A thread's stack is at least 128 KiB on arm64.
-        guest.sh("sed -i '/stack_size/s/1 << 16/1 << 17/' /srv/tests/support/holders.py")
         step(guest, "python", "-m", "pytest", "--verbose", "--timeout=3000", *CHOSEN)
     print(f"\nThe deb is {KEPT / deb.name}")
