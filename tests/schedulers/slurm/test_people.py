@@ -5,9 +5,11 @@ import json
 from support.guest import eventually
 from support.node import GPUFENCE, one_line
 
+HOSTS = {"n1": 4, "n2": 4}
+
 
 def test_case_66_tasks_and_components_go_by_the_ids_that_squeue_shows(cluster, n1):
-    cluster.set_up().replace("sched/builtin", "sched/backfill").launch()
+    cluster.set_up("SchedulerType=sched/backfill").launch()
     array = cluster.submit("pause 1", "--gres=gpu:1", "--array=1-2", "--account=physics")
     array.paused(times=2)
     eventually(lambda: all(each["alias"] for each in n1.leases().values()), "their aliases")
@@ -26,12 +28,11 @@ def test_case_66_tasks_and_components_go_by_the_ids_that_squeue_shows(cluster, n
     [row] = json.loads(n1.output(GPUFENCE, "report", "--json", "--by=group"))["rows"]
     assert (row["group"], row["jobs"]) == ("physics", 2)
 
-    parts = ("--chdir=/", "--output=/dev/null", "--gres=gpu:1", ":", "--gres=gpu:1")
-    pack = cluster.output(
-        "sbatch", "--parsable", *parts, "--wrap=srun sleep 60 : sleep 60", user="bob"
-    )
-    wanted = {f"{pack.strip()}+{offset}" for offset in (0, 1)}
-    eventually(lambda: {each["alias"] for each in n1.leases().values()} == wanted, "the components")
+    part = ("--gres=gpu:1", "sleep", "60")
+    cluster.start("srun", "-wn2", *part, ":", "-wn1", *part, user="bob")
+    [alias] = eventually(lambda: {e["alias"] for e in n1.leases().values()} - {None}, "its alias")
+    assert alias.endswith("+1") and alias in cluster.output("squeue", "-ho", "%i").split()
+    assert n1.check("verify", "--job", alias, code=0)["user"] == "bob"
 
 
 def test_the_owner_of_a_refused_job_learns_why_without_root(cluster, n1):
