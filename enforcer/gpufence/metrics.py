@@ -1,6 +1,7 @@
 """The node's state for Prometheus."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -16,9 +17,11 @@ from gpufence_hooks import modes
 
 from . import client, protocol, store
 from .errors import DaemonDownError, printable
+from .findings import Outcome
 from .model import Miss, State
 from .protocol import Reply
 from .verify import guard_state
+from .version import UNKNOWN, VERSION
 
 _COUNTERS = {
     "leases": "Leases granted.",
@@ -30,6 +33,15 @@ _COUNTERS = {
 _SUMMARIES = {
     "handover_seconds": ("handovers", "From a lease's end to the end of its teardown."),
     "wait_seconds": ("leases", "From a request to its lease."),
+}
+# Each label of a lease, and its key in the status. Not `job`, which Prometheus gives to the scrape.
+_LEASE_LABELS = {
+    "lease": "name",
+    "user": "user",
+    "submitter": "submitter",
+    "group": "group",
+    "global_id": "global_id",
+    "alias": "alias",
 }
 
 
@@ -46,8 +58,23 @@ def collect() -> list[Metric]:
     family = GaugeMetricFamily("gpufence_mode", "1 for the mode in force.", labels=["mode"])
     for each in reversed(modes.MILDEST_FIRST):
         family.add_metric([each], each == mode)
-    found.append(family)
+    is_ready = mode != modes.ENFORCE or bool(status and _can_lease(status))
+    found += [family, _gauge("ready", "Whether gpufence lets GPU jobs start.", is_ready)]
+    found.append(_info(status))
     return [*found, *_state(status), *_totals(status["totals"])] if status else found
+
+
+def of_doctor(diagnosis: Outcome) -> list[Metric]:
+    """Counts by kind. Messages stay out, because they name processes and change at each run."""
+    meaning = "Checks that gpufence doctor could not make."
+    found = [_gauge("doctor_unchecked", meaning, len(diagnosis.unchecked))]
+    for name, listed in (("findings", diagnosis.findings), ("notes", diagnosis.notes)):
+        meaning = f"The {name} of gpufence doctor."
+        family = GaugeMetricFamily(f"gpufence_doctor_{name}", meaning, labels=["kind"])
+        for kind, count in sorted(Counter(each.kind for each in listed).items()):
+            family.add_metric([kind], count)
+        found.append(family)
+    return found
 
 
 def as_text(metrics: list[Metric]) -> str:
@@ -71,6 +98,30 @@ def _gauge(name: str, meaning: str, value: float) -> Metric:
     return GaugeMetricFamily(f"gpufence_{name}", meaning, value)
 
 
+def _label(text: str | None) -> str:
+    return printable(text or "")
+
+
+def _can_lease(status: Reply) -> bool:
+    """A GPU that is merely busy counts, since it comes free by itself."""
+    # A daemon from before an upgrade does not say whether it is ready.
+    return status.get("ready", True) and any(
+        not gpu["problem"] and gpu["state"] != State.QUARANTINED.value for gpu in status["gpus"]
+    )
+
+
+def _info(status: Reply | None) -> Metric:
+    labels = {
+        "version": VERSION,
+        "daemon_version": status.get("daemon_version", UNKNOWN) if status else None,
+        "node": status.get("node") if status else None,
+    }
+    meaning = "The versions of the command and of the running daemon, and the node's name."
+    family = GaugeMetricFamily("gpufence_info", meaning, labels=list(labels))
+    family.add_metric([_label(each) for each in labels.values()], 1)
+    return family
+
+
 def _state(status: Reply) -> Iterator[Metric]:
     yield _gauge("warnings", "Warnings in gpufence status.", len(status["warnings"]))
     meaning = "Whether the configuration has a fault, so that the last good settings are in force."
@@ -82,19 +133,15 @@ def _state(status: Reply) -> Iterator[Metric]:
     names = ["gpu", "uuid"]
     states = GaugeMetricFamily("gpufence_gpu_state", "1 for its state.", labels=[*names, "state"])
     usable = GaugeMetricFamily("gpufence_gpu_usable", "Whether it can be leased.", labels=names)
-    # Not `job`, which Prometheus gives to the scrape.
-    leases = GaugeMetricFamily(
-        "gpufence_gpu_lease", "Who has it.", labels=[*names, "lease", "user"]
-    )
+    leases = GaugeMetricFamily("gpufence_gpu_lease", "Who has it.", labels=[*names, *_LEASE_LABELS])
     for gpu in status["gpus"]:
         index = "" if gpu["index"] is None else str(gpu["index"])
         for state in State:
             states.add_metric([index, gpu["id"], state.value], gpu["state"] == state.value)
         usable.add_metric([index, gpu["id"]], not gpu["problem"])
         for lease in (each for each in status["leases"] if gpu["id"] in each["gpus"]):
-            leases.add_metric(
-                [index, gpu["id"], *map(printable, (lease["name"], lease["user"]))], 1
-            )
+            labels = (_label(lease.get(key)) for key in _LEASE_LABELS.values())
+            leases.add_metric([index, gpu["id"], *labels], 1)
     yield from (states, usable, leases)
 
 

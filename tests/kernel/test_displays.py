@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+from importlib import metadata
 
 import pytest
 
@@ -12,6 +13,7 @@ from support.node import GPUFENCE, TESTS, UUIDS, one_line
 
 PROMTOOL = TESTS.parent / "build/promtool/usr/bin/promtool"
 ALERTS = TESTS.parent / "packaging/prometheus/gpufence-alerts.yml"
+VERSION = metadata.version("gpufence")
 HOSTILE = '\x1b]0;x\x07[red]"\\\u202e\x9b'
 
 
@@ -56,7 +58,9 @@ def test_metrics_with_and_without_the_daemon(node):
             'gpufence_mode{mode="enforce"}': 1,
             f'gpufence_gpu_state{{gpu="3",state="quarantined",uuid="{UUIDS[3]}"}}': 1,
             f'gpufence_gpu_state{{gpu="3",state="free",uuid="{UUIDS[3]}"}}': 0,
-            f'gpufence_gpu_lease{{gpu="1",lease="a",user="root",uuid="{UUIDS[1]}"}}': 1,
+            'gpufence_gpu_lease{alias="",global_id="",gpu="1",group="",lease="a",submitter="",'
+            f'user="root",uuid="{UUIDS[1]}"}}': 1,
+            "gpufence_ready": 1,
             "gpufence_leases_total": 2,
             "gpufence_refusals_total": 1,
             "gpufence_kills_total": 1,
@@ -65,14 +69,54 @@ def test_metrics_with_and_without_the_daemon(node):
         }.items()
     )
     promtool("check", "rules", ALERTS)
-    assert all(name in text for name in re.findall(r"gpufence_\w+", ALERTS.read_text()))
+    both = text + node.output(GPUFENCE, "metrics", "--doctor")
+    assert all(name in both for name in re.findall(r"gpufence_\w+", ALERTS.read_text()))
+    assert f'gpufence_info{{daemon_version="{VERSION}",' in text
     assert "gpufence_gpu_lease{" not in node.gpufence("metrics", user="bob").stdout
     assert "no directory" in one_line(node.gpufence("metrics", "--output", "/absent/x.prom"))
 
     node.stop_daemon()
-    down = {"gpufence_daemon_up": 0, "gpufence_guard_armed": 1}
+    down = {"gpufence_daemon_up": 0, "gpufence_guard_armed": 1, "gpufence_ready": 0}
+    down[f'gpufence_info{{daemon_version="",node="",version="{VERSION}"}}'] = 1
     modes = {name: value for name, value in samples(text).items() if "gpufence_mode" in name}
     assert samples(node.output(GPUFENCE, "metrics")) == down | modes
+
+
+def test_metrics_say_whether_gpu_jobs_can_start(node):
+    def is_ready():
+        return samples(node.output(GPUFENCE, "metrics"))["gpufence_ready"]
+
+    node.grant("busy", "0")
+    for gpu in "123":
+        node.output(GPUFENCE, "quarantine", gpu, "--reason", "ECC")
+    assert is_ready()
+    node.release("busy")
+    node.output(GPUFENCE, "quarantine", "0", "--reason", "ECC")
+    assert not is_ready()
+    node.output(GPUFENCE, "resume", "0")
+
+    node.sh("rm /run/gpufence/ledger.json; mkdir /run/gpufence/ledger.json")  # so no save succeeds
+    assert node.gpufence("run", "--gpus", "0", "true").returncode != 0 and not is_ready()
+    node.sh("rmdir /run/gpufence/ledger.json")
+    node.until(is_ready, "a save")
+
+    node.reload('mode = "audit"')
+    node.stop_daemon()
+    assert is_ready()
+
+
+def test_metrics_count_doctors_findings_by_kind(node):
+    kind = 'gpufence_doctor_findings{kind="open-configuration"}'
+    assert kind not in samples(node.output(GPUFENCE, "metrics", "--doctor"))
+    node.reload('mode = "audit"')
+    node.sh("chown alice /etc/gpufence /etc/gpufence/gpufence.toml")
+    found = samples(node.output(GPUFENCE, "metrics", "--doctor"))
+    assert (found[kind], found['gpufence_doctor_notes{kind="audit-mode"}']) == (2, 1)
+    assert found["gpufence_doctor_unchecked"] == 0
+    # node_exporter refuses a series that is in two files.
+    assert not found.keys() & samples(node.output(GPUFENCE, "metrics")).keys()
+    of_a_user = samples(node.gpufence("metrics", "--doctor", user="bob").stdout)
+    assert of_a_user["gpufence_doctor_unchecked"] > 0
 
 
 @pytest.mark.parametrize("options", [(), ("--json",)])

@@ -141,8 +141,14 @@ def selftest(gpu: str | None, as_json: bool) -> None:
     metavar="FILE",
     help="Replace this file in one step, as node_exporter's textfile collector needs.",
 )
+@click.option(
+    "--doctor",
+    "of_doctor",
+    is_flag=True,
+    help="Count doctor's findings instead. That asks the schedulers, so do it rarely.",
+)
 @json_option
-def metrics(output: Path | None, as_json: bool) -> None:
+def metrics(output: Path | None, of_doctor: bool, as_json: bool) -> None:
     """Print the node's state in Prometheus's text format."""
     from .. import files, metrics
 
@@ -152,7 +158,12 @@ def metrics(output: Path | None, as_json: bool) -> None:
         raise GpufenceError(f"there is no directory {output.parent}")
     if output and output.exists() and not output.is_file():
         raise GpufenceError(f"{output} is no regular file, so it is not replaced")
-    found = metrics.collect()
+    if of_doctor:
+        from ..doctor import diagnose
+
+        found = metrics.of_doctor(diagnose())
+    else:
+        found = metrics.collect()
     if as_json:
         print_json(metrics.as_json(found))
     elif output:

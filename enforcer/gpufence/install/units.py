@@ -55,7 +55,7 @@ def remove() -> list[Path]:
 
 
 def disable() -> None:
-    names = (SERVICE, "gpufence-metrics.timer")
+    names = (SERVICE, "gpufence-metrics.timer", "gpufence-doctor.timer")
     folders = (_OF_ADMINS, _OF_PACKAGES)
     if present := [name for name in names if any((each / name).exists() for each in folders)]:
         systemctl("stop", *present)

@@ -18,6 +18,7 @@ from ...protocol import Reply
 from ...scan.child import ScannerChild
 from ...schedulers.api import Caller, Jobs, Route
 from ...timeouts import wait_for
+from ...version import VERSION
 from ..audit import waits
 from ..audit.denials import DenialLog
 from ..audit.log import AuditLog
@@ -97,6 +98,8 @@ class StatusReport:
             "scan": self._scanner.method,
             "config_file": str(self._settings.file),
             "bad_configuration": self._settings.fault is not None,
+            "ready": not (failure and self._state.enforcing),
+            "daemon_version": VERSION,
         }
 
     async def _ownership(self, uid: int) -> Callable[[int | None, str | None], bool]:
