@@ -16,6 +16,7 @@ POOLS := build/htcondor-23/.ready build/htcondor-25/.ready build/apptainer/.read
 	$(SLURM_VERSIONS:%=build/slurm-%/.ready)
 OLD_KERNELS := build/linux-5.10/.ready build/linux-6.1/.ready
 FOR_ALL_TESTS := build/containers/.ready build/systemd/.ready $(POOLS) $(OLD_KERNELS) dist/.deb dist/.rpm \
+	build/ansible/.ready build/prometheus/.ready \
 	build/released/.ready $(PYTHONS:%=build/python-%/.ready)
 
 .PHONY: demo test test-all test-kernels test-arm64 test-hardware test-samples storm fuzz bench scenarios

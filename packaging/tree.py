@@ -123,3 +123,6 @@ def _documents(share: Path, version: str) -> None:
         lines = advice.format(admin.name) + admin.example_lines(package.LINKS)
         put(share / f"gpufence/{admin.name}.conf", lines)
     shutil.copy(SOURCES / "prometheus/gpufence-alerts.yml", share / "gpufence")
+    shutil.copy(SOURCES / "grafana/gpufence-dashboard.json", share / "gpufence")
+    for file in filter(Path.is_file, (SOURCES / "ansible").rglob("*")):
+        put(share / "gpufence" / file.relative_to(SOURCES), file.read_text())

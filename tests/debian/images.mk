@@ -12,6 +12,17 @@ build/promtool/.ready: $(UNPACK)
 	$(UNPACK) trixie $(@D) promtool
 	@touch $@
 
+build/prometheus/.ready: $(UNPACK) | tools
+	$(UNPACK) trixie $(@D) prometheus prometheus-node-exporter
+	@touch $@
+
+# A layer under the /usr of an image that has systemd, and no apt.
+build/ansible/.ready: $(UNPACK) tests/debian/unified.c | tools
+	$(UNPACK) trixie $(@D) ansible-core apt python3-apt xz-utils
+	$(CC) -std=c11 -O2 $(WARNINGS) -U_FORTIFY_SOURCE -shared -fPIC \
+		-o $(@D)/usr/lib/unified.so tests/debian/unified.c
+	@touch $@
+
 build/htcondor-23/.ready: SUITE := trixie
 build/htcondor-25/.ready: SUITE := forky
 build/htcondor-%/.ready: $(UNPACK) tests/debian/relocate | tools
