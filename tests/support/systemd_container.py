@@ -71,7 +71,7 @@ class SystemdContainer(guest.Guest):
         self._scratch = tempfile.TemporaryDirectory(prefix="gpufence-guest-")
         self._console, payload = (Path(self._scratch.name, each) for each in ("console", "payload"))
         self._console.touch()
-        guest._write_payload(payload, {"/etc/hostname": "lab\n", **files})
+        guest._write_payload(payload, {"/etc/hostname": "lab\n", **files, **guest._installed()})
         private = ["setpriv", "--pdeathsig", "KILL", "unshare", "--net", "--uts", "--ipc"]
         simulate = [GPUFENCE, "sim", "--no-daemon", "--node", "host", "--"]
         boot = ["sh", "-ec", _START, "start", _BOOT, "boot", tree / "root", layer, payload]

@@ -6,6 +6,7 @@ from collections import defaultdict
 from ..errors import printable
 
 FREE, HELD, UNHELD, QUARANTINED = "free", "held", "unheld", "quarantined"
+UNSAMPLED = "not sampled"
 
 _KINDS = ("leased", "use", "quarantined", "held")
 
@@ -29,13 +30,13 @@ class Timelines:
             sums[step * len(_KINDS) + _KINDS.index("held")] += seconds * held_share
 
     def of(self, gpu: str) -> list[str]:
-        """Names each step after what filled most of it. A lease that no scan saw counts as held."""
+        """Names each step after what filled most of it."""
         sums, found = self._sums[gpu], []
         for step in range(self._steps):
             leased, sampled, quarantined, held = sums[step * len(_KINDS) : (step + 1) * len(_KINDS)]
             shares = {
                 QUARANTINED: quarantined,
-                UNHELD if held < sampled / 2 else HELD: leased,
+                UNSAMPLED if not sampled else UNHELD if held < sampled / 2 else HELD: leased,
                 FREE: self._seconds - leased - quarantined,
             }
             found.append(max(shares, key=shares.__getitem__))

@@ -21,12 +21,11 @@ _KEY_WIDTH, _BAR_WIDTH, _STEPS = 20, 12, 40
 _MARKS = {
     steps.HELD: ("█", "green"),
     steps.UNHELD: ("░", "yellow"),
+    steps.UNSAMPLED: ("-", "cyan"),
     steps.QUARANTINED: ("x", "red"),
     steps.FREE: ("·", "dim"),
 }
-_HELD_IS_NOT_BUSY = (
-    "Held means that a process of the job had the GPU open. That is not the same as busy."
-)
+_HELD_IS_NOT_BUSY = "Held means that the job had the GPU open. That is not the same as busy."
 
 
 def timelines(since: float, until: float) -> Timelines | None:
@@ -77,12 +76,12 @@ def show(
         screen.print(_with_timelines(rows, gpus) if gpus else _with_bars(by, rows))
         if (more := len(totals) - len(rows)) > 0:
             screen.print(f"… and {more} more, which --csv has.", style="dim")
-        kinds = _MARKS if gpus else (steps.HELD, steps.UNHELD)
+        kinds = _MARKS if gpus else (steps.HELD, steps.UNHELD, steps.UNSAMPLED)
         screen.print(Text("\n") + Text("  ").join(_mark(each) + f" {each}" for each in kinds))
         if gpus:
             ends = (local_time(trail.stamp(each)) for each in (gpus.since, gpus.until))
             screen.print("The timeline runs from {} to {}.".format(*ends), style="dim")
-    screen.print(_HELD_IS_NOT_BUSY, style="dim", soft_wrap=not screen.is_terminal)
+    screen.print(_HELD_IS_NOT_BUSY, style="dim")
 
 
 def _print_plain(by: str, rows: Iterable[Row]) -> None:
@@ -100,8 +99,9 @@ def _with_bars(by: str, rows: list[Row]) -> object:
     found = table(_heading(by), "Jobs", "Hours", "Held", "Waits", "Kills", "Denials", "Quar.", "")
     for row in rows:
         length = round(_BAR_WIDTH * row.gpu_hours / most)
-        held = length if row.held_share is None else round(length * row.held_share)
-        bar = _mark(steps.HELD, held) + _mark(steps.UNHELD, length - held)
+        held = round(length * (row.held_share or 0))
+        rest = steps.UNSAMPLED if row.held_share is None else steps.UNHELD
+        bar = _mark(steps.HELD, held) + _mark(rest, length - held)
         figures = (row.jobs, *_figures(row), _hours(row.quarantine_hours))
         found.add_row(_key(row), *map(cell, figures), bar)
     return found
