@@ -25,6 +25,12 @@ ANSIBLE = {
     "ANSIBLE_PYTHON_INTERPRETER": "/usr/bin/python3",
     "ANSIBLE_ROLES_PATH": "/srv/unpacked/usr/share/gpufence/ansible/roles",
 }
+PLAY = {
+    "hosts": "all",
+    "serial": "{{ batch | default(0) }}",
+    "gather_facts": False,
+    "roles": ["gpufence"],
+}
 SLURM = {
     "/etc/slurm/gres.conf": "Name=gpu File=/dev/nvidia[0-3]\n",
     "/etc/slurm/slurm.conf": """
@@ -90,7 +96,7 @@ def play(node: SystemdContainer, *options: str, fails: bool = False, **variables
 
 @contextmanager
 def fresh_system(image: str, files: dict[str, str]) -> Iterator[SystemdContainer]:
-    playbook = "- hosts: all\n  gather_facts: false\n  roles: [gpufence]\n"
+    playbook = json.dumps([PLAY])
     ours = {"/srv/gpufence.deb": built("*.deb"), "/srv/site.yml": playbook}
     with SystemdContainer(image, files | ours) as node:
         node.output("dpkg-deb", "--extract", "/srv/gpufence.deb", "/srv/unpacked")
@@ -132,6 +138,11 @@ def test_a_slurm_node_goes_to_audit_to_enforce_and_off_and_loses_no_job() -> Non
         early = start_job("early")
         assert play(node, "--check").changed == ["Copy the package"]
         assert not node.exists(PACKAGED) and not node.exists("/var/cache/gpufence")
+
+        node.sh("echo 'late ansible_python_interpreter=/missing' >/srv/late")
+        half = play(node, "-i", "/srv/late", "-e", "batch=1", fails=True, metrics=False)
+        assert "has not set up late" in half.output
+        assert "gpufence" not in node.read("/etc/slurm/slurm.conf")
 
         assert "Reconfigure Slurm" in play(node, mode="audit").changed
         assert (mode(node), node.opens(user="bob")) == ("audit", ALL)
@@ -177,7 +188,11 @@ def test_an_htcondor_node_stays_in_audit_mode_while_doctor_has_a_finding() -> No
         assert not node.is_active("gpufence")
         node.hold("/dev/nvidia0", user="bob", cgroup=node.cgroup("/system.slice/monitor.service"))
 
-        run = play(node, fails=True, mode="enforce", scheduler="htcondor", metrics=False)
+        node.sh(f"""echo 'exempt_users = ["telegraf"]' >{CONFIGURATION}""")
+        variables = {"mode": "enforce", "scheduler": "htcondor", "metrics": False}
+        assert "did not write: exempt_users" in play(node, fails=True, **variables).output
+        run = play(node, fails=True, replace_settings=True, **variables)
+        assert "telegraf" in node.sh(f"cat {CONFIGURATION}.*~")
         assert "loses-gpu" in run.output and "Reconfigure HTCondor" in run.changed
         assert (mode(node), node.opens(user="bob")) == ("audit", ALL)
         assert "gpufence-htcondor-wrapper" in node.output(*wrapper)

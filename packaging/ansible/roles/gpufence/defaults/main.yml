@@ -15,6 +15,7 @@ gpufence_integrate_file: ""
 gpufence_reconfigure: true
 gpufence_require_doctor: true
 gpufence_rearm: false
+gpufence_replace_settings: false
 
 gpufence_metrics: true
 gpufence_metrics_directory: /var/lib/prometheus/node-exporter

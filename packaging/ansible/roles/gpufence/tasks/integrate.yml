@@ -1,12 +1,33 @@
-- name: Install gpufence's lines
-  ansible.builtin.command:
-    argv: >-
-      {{ [_gpufence, "integrate", gpufence_scheduler, "--check" if ansible_check_mode else "--write"]
+# A failure on one node stops them all, so that the nodes' copies of slurm.conf stay the same.
+- name: Bring the scheduler's files up to date
+  any_errors_fatal: true
+  vars:
+    _gpufence_integrate: >-
+      {{ [_gpufence, "integrate", gpufence_scheduler]
          + (["--file", gpufence_integrate_file] if gpufence_integrate_file else []) }}
-  register: _gpufence_lines
-  check_mode: false
-  changed_when: _gpufence_lines.stdout.startswith(("changed", "differs"))
-  failed_when: _gpufence_lines.rc != 0 and not _gpufence_lines.stdout.startswith("differs")
+  block:
+    - name: Compare gpufence's lines
+      ansible.builtin.command:
+        argv: "{{ _gpufence_integrate + ['--check'] }}"
+      register: _gpufence_lines
+      check_mode: false
+      changed_when: _gpufence_lines.stdout.startswith("differs")
+      failed_when: _gpufence_lines.rc != 0 and not _gpufence_lines.stdout.startswith("differs")
+
+    - name: Require the hooks on every node
+      ansible.builtin.assert:
+        that: ansible_play_batch | sort == ansible_play_hosts_all | sort
+        fail_msg: >-
+          Slurm drains a node that lacks a hook from slurm.conf, and this run has not set up
+          {{ ansible_play_hosts_all | difference(ansible_play_batch) | join(", ") }}.
+        quiet: true
+      when: _gpufence_lines is changed and gpufence_scheduler == "slurm"
+
+    - name: Install gpufence's lines
+      ansible.builtin.command:
+        argv: "{{ _gpufence_integrate + ['--write'] }}"
+      changed_when: true
+      when: _gpufence_lines is changed and not ansible_check_mode
 
 # These are no handlers, because they must have run before the node enforces.
 - name: Reconfigure the scheduler

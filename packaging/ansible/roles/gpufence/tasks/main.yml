@@ -26,6 +26,21 @@
         msg: This node is disarmed. Set gpufence_rearm to true, or gpufence_mode to off.
       when: _gpufence_old_mode == "disarmed" and _gpufence_goal != "off" and not gpufence_rearm | bool
 
+    - name: Read gpufence.toml
+      ansible.builtin.slurp:
+        src: /etc/gpufence/gpufence.toml
+      register: _gpufence_file
+      failed_when: false
+
+    # Replacing them could end the enforcement, or take an exempt service's GPU.
+    - name: Leave an admin's own settings alone
+      ansible.builtin.fail:
+        msg: >-
+          /etc/gpufence/gpufence.toml has settings that this role did not write:
+          {{ _gpufence_own_lines | join("; ") }}. Copy them into gpufence_mode and
+          gpufence_settings, and then set gpufence_replace_settings to true.
+      when: _gpufence_own_lines | length > 0 and not gpufence_replace_settings | bool
+
     # This comes before the scheduler, so that backing off works while the scheduler is broken, and
     # no hook runs without its daemon. A node that does not enforce yet goes only as far as audit
     # mode here, since a job that starts without its hook would be denied its GPUs.

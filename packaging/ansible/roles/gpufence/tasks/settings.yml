@@ -5,6 +5,7 @@
     owner: root
     group: root
     mode: "0644"
+    backup: "{{ _gpufence_is_first_step and _gpufence_own_lines | length > 0 }}"
     validate: "{{ _gpufence }} daemon --check --config %s"
 
 # Mode off leaves a running daemon alone, because it removes the guard after the last fenced job.
