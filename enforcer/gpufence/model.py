@@ -71,7 +71,8 @@ class Lease:
     state: State = State.LEASED
     killed: tuple[ProcessId, ...] | None = None  # the processes that outlived its one kill
     began: float = 0  # Unix time; for an adopted job, when it was found
-    known_as: Names = NO_NAMES
+    # Stored beside the lease, where the first release overlooks it.
+    known_as: Names = field(default=NO_NAMES, metadata={"is_stored": False})
 
     @property
     def identity(self) -> Identity:

@@ -17,7 +17,7 @@ from . import config, files, paths
 from .errors import ConfigError, GpufenceError
 from .ledger import Ledger
 from .model import Cgroup, Gpu, Holder, Lease, ProcessId, Quarantine, State
-from .names import Names
+from .names import NO_NAMES, Names
 
 LEDGER_FORMAT = 1
 QUARANTINES_FORMAT = 1
@@ -100,6 +100,7 @@ def save_ledger(ledger: Ledger) -> None:
         {
             "pid_namespace": _pid_namespace(),
             "leases": list(ledger),
+            "names": {each.name: each.known_as for each in ledger if any(each.known_as)},
             "quarantines": [each for each in ledger.quarantines if not each.by_admin],
         }
     )
@@ -118,8 +119,9 @@ def load_ledger(to_act_on: bool = False) -> Ledger | None:
         # One wrong digit in an owner's pid would pass for the end of its job.
         if document.pop("sha256") != _digest(_as_json(document)):
             raise ValueError("its checksum is wrong")
+        known_as = {name: Names(*each) for name, each in document.get("names", {}).items()}
         ledger = Ledger(
-            (_lease(**record) for record in document["leases"]),
+            (_lease(**r, known_as=known_as.get(r["name"], NO_NAMES)) for r in document["leases"]),
             (_quarantine(**record) for record in document["quarantines"]),
         )
         names_pids = any(lease.owner or lease.killed for lease in ledger)
@@ -202,7 +204,6 @@ def _lease(**record: Any) -> Lease:
         owner=owner and ProcessId(*owner),
         leftovers=tuple(ProcessId(*process) for process in record["leftovers"]),
         state=State(record["state"]),
-        known_as=Names(*record.get("known_as", ())),
         killed=None if killed is None else tuple(ProcessId(*process) for process in killed),
     )
     return Lease(**record)

@@ -27,14 +27,14 @@ GPUS = [
 def records(node):
     """Each job is a new one, and takes eight minutes. They never end."""
 
-    def record(seconds, event, number, **more):
+    def record(at, event, number, **more):
         cgroup = Cgroup(number, f"/system.slice/htcondor/condor_execute_slot1_{number % 8}@{node}")
         known_as = Names(f"user{number % 50}@lab", "physics", f"ap#{number}.{node}#{BEGINS}")
         gpus, began = (GPUS[number % 8],), BEGINS + 60 * number
         lease = Lease(f"{number}.0", "htcondor", 1000, "slot", gpus, (cgroup,), began=began)
         fields = trail.of_lease(lease) | known_as._asdict() | more
         found = trail.new(event, f"{event} of {lease} on {gpus[0]}", fields)
-        return trail.encode(found | {"time": trail.stamp(BEGINS + seconds), "node": node})
+        return trail.encode(found | {"time": trail.stamp(BEGINS + at), "node": node})
 
     for number in range(1 << 30):
         if number >= 8:

@@ -153,7 +153,7 @@ def test_a_damaged_line_hides_no_other_and_breaks_no_view(line):
         with contextlib.redirect_stderr(io.StringIO()):
             found = moments.at(reader.lines(), at, at)
             trails = sources.among([paths.AUDIT_LOG])
-            amounts = list(spans.amounts(sources.records(trails[0], int), None))
+            amounts = list(spans.amounts(sources.records(trails[0], int), False))
         tenures, held = list(found.tenures.values()), list(found.quarantines.values())
         view.show_tenures(tenures, held, at, records[0]["time"])
         for by in totals.KEYS:

@@ -59,8 +59,10 @@ def test_status(node):
     lease = {"name": "a", "user": "alice", "gpus": [UUIDS[0]], "cgroups": ["/jobs/a"]}
     assert lease.items() <= status["leases"][0].items()
     rows = [line.split() for line in node.gpufence("status").stdout.splitlines()]
-    assert ["0", "/dev/nvidia2", UUIDS[0], "leased", "a"] in rows
-    assert rows[-1][:4] == ["a", "alice", "0", "leased"] and rows[-1][5] == "/jobs/a"
+    assert ["0", "/dev/nvidia2", UUIDS[0][:12], "leased", "a"] in rows
+    assert rows[-1][:4] == ["a", "alice", "0", "leased"]
+    details = node.output(GPUFENCE, "status", "--details").split()
+    assert UUIDS[0] in details and details[-1] == "/jobs/a"
 
 
 def test_bad_input_gets_one_line_and_changes_nothing(node):

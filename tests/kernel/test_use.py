@@ -30,6 +30,27 @@ def test_the_share_that_a_job_holds_and_who_else_does(bare, mode):
     assert use["node"] == bare.status()["node"] == bare.output("hostname").strip()
 
 
+def test_rotation_keeps_a_quarantine_and_no_lease_that_has_ended(bare):
+    bare.configure("log_megabytes = 1")
+    bare.start_daemon()
+    bare.ask("quarantine", gpu="3", reason="Xid 79")
+    name = "a" * 60  # so that fewer leases fill the trail
+    while "quarantine" in {each["event"] for each in bare.log()}:
+        for _ in range(50):
+            bare.grant(name, "0,1,2")
+            bare.release(name)
+    now = json.loads(bare.output(GPUFENCE, "log", "--json", "--at=now"))
+    assert now["leases"] == [] and "Xid 79" in now["quarantines"][0]["message"]
+    assert report(bare, "--by=gpu")["3"]["quarantine_hours"] > 0
+
+
+def test_audit_mode_shows_no_fault(bare):
+    bare.configure('mode = "audit"')
+    bare.start_daemon()
+    bare.hold("/dev/nvidia3", cgroup=bare.grant("a", "0"))
+    assert re.search(r"^a root +opens +could +could", bare.output(GPUFENCE, "verify"), re.M)
+
+
 def on_a_terminal(node, *words):
     command = " ".join((GPUFENCE, *words))
     shown = node.run("script", "-qec", command, "/dev/null", env={"COLUMNS": "80", "TERM": "dumb"})

@@ -107,7 +107,7 @@ def test_a_frozen_cgroup_is_read_from_the_maps(node):
     for subject in (("--job", "a"), ("--pid", job.pid)):
         report = node.check("verify", *subject, code=0)
         assert (report["checked_by"], report["can_open"]) == ("maps", ["/dev/nvidia2"])
-    assert "maps: job a (root): its cgroup is frozen" in node.output(GPUFENCE, "verify")
+    assert "no probe: its cgroup is frozen" in node.output(GPUFENCE, "verify", "--details")
     node.output(GPUFENCE, "disarm")
     assert "frozen" in node.check("verify", "--job", "a")["unchecked"][0]
 

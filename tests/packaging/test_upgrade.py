@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from gpufence.names import Names
 from support.node import ALL, GPUFENCE, PROBE, TESTS, UUIDS, WRAPPER, opened, until
 from support.pool import OUR_LINES, Pool
 
@@ -63,11 +64,15 @@ def test_leases_quarantines_and_the_audit_trail_survive(how):
         pool.start_daemon()
 
         after = pool.status()
-        assert (after["leases"], after["gpus"]) == (before["leases"], before["gpus"])
+        kept = [{key: each[key] for key in before["leases"][0]} for each in after["leases"]]
+        assert (kept, after["gpus"]) == (before["leases"], before["gpus"])
         assert after["warnings"] == [] and not pool.exists("/run/gpufence/ledger.damaged")
         kept = records(pool, GPUFENCE)
         assert [each for each in kept if each in trail] == trail
-        assert pool.output(GPUFENCE, "log", "--json", "--at", then) == had_them
+        has_them = json.loads(pool.output(GPUFENCE, "log", "--json", "--at", then))
+        for lease in has_them["leases"]:
+            assert [lease.pop(key) for key in Names._fields] == [None] * 4
+        assert has_them == json.loads(had_them)
         assert pool.check("verify")["kinds"] == ["holder-without-lease", "exempt-holder"]
         assert pool.opens(user=None, cgroup=pool.cgroup(f"/docker/{'b' * 64}")) == set()
 
@@ -82,4 +87,10 @@ def test_leases_quarantines_and_the_audit_trail_survive(how):
         pool.output(GPUFENCE, "resume", "2")
         until(lambda: pool.states() == ["free"] * 4, "every GPU to be free")
         pool.await_ad("GpufenceOfflineGPUs", "")
-        assert pool.submit(gpus=4).finished().opened == [ALL]
+        job = pool.submit("probe; pause 1", gpus=4).paused()
+        assert job.opened == [ALL] and pool.leases()[job.id]["submitter"] == "alice@test"
+
+        pool.stop_daemon(how)  # and the way back
+        pool.daemon = pool.start(OLD, "daemon", cgroup="/system.slice/gpufence.service")
+        pool.daemon.await_output("armed on")
+        assert list(pool.leases()) == [job.id] and not pool.exists("/run/gpufence/ledger.damaged")

@@ -127,6 +127,24 @@ def test_a_second_copy_adds_nothing_and_other_files_are_named_and_skipped(trails
     assert "no audit trail in" in run("report", trails / "notes.txt", code=1).stderr
 
 
+def test_a_whole_copy_counts_although_it_is_compressed(tmp_path):
+    write(tmp_path / "monday/audit.jsonl", N1[:3], node="n1")
+    write(tmp_path / "friday/audit.jsonl.1.gz", N1, node="n1")
+    assert column(tmp_path, "node", "gpu_hours") == {"n1": 12}
+
+
+def test_a_denial_of_several_gpus_is_shared_among_them(tmp_path):
+    write(tmp_path / "n1.jsonl", [DENIALS[0] | {"gpus": gpus(0, 1), "count": 6}])
+    assert column(tmp_path, "gpu", "denials") == {"n1:0": 3, "n1:1": 3}
+
+
+def test_downtime_is_not_counted_although_the_new_daemon_writes_before_its_start(tmp_path):
+    early = record(9, "quarantine", gpus=gpus(3), by_admin=False)
+    start = record(9.01, "start", quarantined=["GPU-3"], began=at(8.99))
+    write(tmp_path / "n1.jsonl", [N2[0], record(1, "stop"), early, start])
+    assert column(tmp_path, "node", "gpu_hours") == {"n1": 1}
+
+
 def test_a_users_text_is_no_formula(trails):
     header, *rows = csv.reader(io.StringIO(run("report", "--csv", "--by=group", trails).stdout))
     assert header[:3] == ["group", "jobs", "gpu_hours"]
@@ -176,6 +194,11 @@ def test_who_had_the_gpus(own_trail):
     assert jobs_at(3) == {"alice": (at(5), True), "nobody": (at(9), False)}
     own_trail(N2[2:])
     assert jobs_at(0.5) == {"alice": (at(3), True)}
+
+
+def test_the_first_releases_repeat_of_a_lease_that_has_just_ended(own_trail):
+    own_trail([*N2, record(3, "kept", **OLD), record(9, "stop")])
+    assert jobs_at(5) == {} and column(paths.AUDIT_LOG, "job", "gpu_hours") == {"9": 3}
 
 
 def test_case_68_the_clock_steps_back_between_two_leases(own_trail):

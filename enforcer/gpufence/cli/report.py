@@ -34,8 +34,6 @@ def report(
 
     It reads this node's audit trail, or the files and folders that you have copied from many.
     """
-    import psutil
-
     from ..report import spans
     from ..report.totals import Totals
     from ..trail import moment, sources
@@ -45,8 +43,7 @@ def report(
         raise click.UsageError("give --csv or --json, not both")
     if since and until and since > until:
         raise click.UsageError("--since is after --until")
-    if not places:
-        prepare_own_trail(with_use=True)
+    is_live = not places and prepare_own_trail(with_use=True)
     trails = sources.among(places) if places else sources.local()
     begins = min((each.begins for each in trails), default=None)
     start = moment(since).timestamp() if since else 0
@@ -59,8 +56,7 @@ def report(
     totals = Totals(by, start, end, timelines)
     with progress(trails) as advance:
         for trail in trails:
-            booted_at = psutil.boot_time() if trail.is_local else None
-            for amount in spans.amounts(sources.records(trail, advance), booted_at):
+            for amount in spans.amounts(sources.records(trail, advance), is_live):
                 totals.add(amount)
     if as_csv:
         view.print_csv(by, totals)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from .. import client, paths, protocol
-from ..errors import GpufenceError
+from ..errors import DaemonDownError, GpufenceError
 
 if TYPE_CHECKING:
     from ..trail.sources import Trail
@@ -42,12 +42,15 @@ trails_argument = click.argument(
 )
 
 
-def prepare_own_trail(with_use: bool = False) -> None:
-    """Has the daemon write what it has yet to."""
+def prepare_own_trail(with_use: bool = False) -> bool:
+    """Has the daemon write what it has yet to. Returns whether it answered."""
     if paths.LOGS.exists() and not os.access(paths.LOGS, os.R_OK | os.X_OK):
         raise GpufenceError(f"only root can read the audit trail in {paths.LOGS}")
-    with contextlib.suppress(GpufenceError):
+    try:
         client.ask(protocol.FlushUse() if with_use else protocol.FlushLog(), _FLUSH_SECONDS)
+    except GpufenceError as error:
+        return not isinstance(error, DaemonDownError)
+    return True
 
 
 @contextlib.contextmanager

@@ -137,7 +137,7 @@ class _Parts:
         self.state = state = LeaseState(
             config, stored, fence, hierarchy, gpus, processes, audit_log
         )
-        audit_log.writer.leases, gpus.on_change = state.ledger, state.catch_up
+        audit_log.writer.ledger, gpus.on_change = state.ledger, state.catch_up
 
         in_force = fence.rules().exemptions
         exempt_users = ExemptUsers(users, in_force.uids)

@@ -1,14 +1,16 @@
 """Turns one trail's records into amounts, each for a job or a GPU and a span of time."""
 
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..trail import Record, moment
+from ..trail import Record, moment, stamp
 
 _STEP_SECONDS = 60  # a time that is lower by more than this shows that the clock was set back
 _LONG_WAIT_SECONDS = 1
+_MOST_BEFORE_A_START = 1024  # records of the new daemon
 
 
 class Amount(NamedTuple):
@@ -29,29 +31,34 @@ class _Open:
     paused_at: float | None = None  # its last sign of life, while a restart leaves it in doubt
 
 
-def amounts(records: Iterable[Record], running_since: float | None) -> Iterator[Amount]:
-    """`running_since` is the boot's time, for the trail of this node, whose last leases run on."""
+def amounts(records: Iterable[Record], is_live: bool) -> Iterator[Amount]:
+    """`is_live` is for the trail of a daemon that is running, whose last leases run on."""
     spans: dict[tuple[str, str], _Open] = {}
-    first = last = None
+    recent: deque[float] = deque(maxlen=_MOST_BEFORE_A_START)
+    first, last_ended = 0.0, None
     for record in records:
         at, event = moment(record["time"]).timestamp(), record["event"]
-        first, last = first or at, last or at
+        first, last = first or at, recent[-1] if recent else at
         if at < last - _STEP_SECONDS:
             yield from _close_all(spans, last)
-            first = at
+            first = last = at
+            recent.clear()
             for span in spans.values():
                 span.start, span.is_first, span.paused_at = at, False, span.paused_at and at
         if event not in ("kept", "loss"):  # a start's own follow it at once
             for key in [key for key, span in spans.items() if span.paused_at]:
                 yield _amount(key, spans.pop(key), last)
         if event == "start":
-            yield from _restart(spans, record, at, last)
-        else:
+            began = record.get("began") or record["time"]
+            earlier = (each for each in reversed(recent) if stamp(each) <= began)
+            yield from _restart(spans, record, at, next(earlier, last))
+        # The first release repeats the lease whose handover begins a new part.
+        elif not (event == "kept" and last_ended and record.get("since") == last_ended):
             yield from _follow(spans, record, at, first)
-        last = at
-    if last:
-        is_running = running_since is not None and last >= running_since
-        yield from _close_all(spans, max(time.time(), last) if is_running else last)
+        last_ended = record.get("since") if event == "handover" else last_ended
+        recent.append(at)
+    if recent:
+        yield from _close_all(spans, max(time.time(), recent[-1]) if is_live else recent[-1])
 
 
 def _follow(
@@ -73,10 +80,10 @@ def _follow(
             yield Amount("use", record, at - record["sampled_seconds"], at)
         if event == "lease" and record.get("seconds", 0) >= _LONG_WAIT_SECONDS:
             yield Amount("wait", record, at, at)
-    elif event in ("quarantine", "resume"):
+    elif event in ("quarantine", "resume") or (event == "kept" and "by_admin" in record):
         for gpu in record.get("gpus", ()):
             key = ("quarantined", gpu["id"])
-            if event == "quarantine":
+            if event != "resume":
                 spans.setdefault(key, _Open(record | {"gpus": [gpu]}, at))
             elif key in spans:
                 yield _amount(key, spans.pop(key), at)

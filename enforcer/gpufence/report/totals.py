@@ -75,10 +75,11 @@ class Totals:
                 _add(own, each)
                 continue
             key = self._gpu_key(record, gpu)
-            _add(self._recent[key], each | whole)
+            share = len(gpus) if amount.kind == "denial" else 1  # its count is for all of them
+            _add(self._recent[key], each | {place: n / share for place, n in whole.items()})
             if self._timelines and each:
-                share = each[_HELD] / each[_SAMPLED] if each.get(_SAMPLED) else 0
-                self._timelines.add(key, amount.kind, start, end, share)
+                held_share = each[_HELD] / each[_SAMPLED] if each.get(_SAMPLED) else 0
+                self._timelines.add(key, amount.kind, start, end, held_share)
         _add(self._all, whole)
         if own is not None:
             _add(own, whole)
@@ -141,7 +142,7 @@ def _add(sums: list[float], more: dict[int, float]) -> None:
 def _row(key: str, sums: list[float]) -> Row:
     hours = sums[_LEASED] / 3600
     share = sums[_HELD] / sums[_SAMPLED] if sums[_SAMPLED] else None
-    kills, denials, refusals = (int(sums[each]) for each in _COUNTS)
+    kills, denials, refusals = (round(sums[each]) for each in _COUNTS)
     return Row(
         key,
         int(sums[_JOBS]),

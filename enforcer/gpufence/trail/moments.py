@@ -66,6 +66,7 @@ class _Node:
 
     leases: dict[bytes, Line] = field(default_factory=dict)  # by their start
     quarantines: dict[tuple[str, object], Record] = field(default_factory=dict)
+    last_ended: bytes = b""
 
     def copy(self) -> "_Node":
         return _Node(dict(self.leases), dict(self.quarantines))
@@ -78,6 +79,9 @@ class _Node:
     def follow(self, line: Line, wanted: bytes, found: Moment) -> None:
         if line.event in _LEASE_EVENTS and (start := _SINCE.search(line.text)):
             since, is_over = start[1], line.event == b"handover"
+            if line.event == b"kept" and since == self.last_ended:
+                return  # the first release repeats the lease whose handover begins a new part
+            self.last_ended = since if is_over else self.last_ended
             if since <= wanted < line.time and since not in self.leases:
                 _add(found, since, line)  # its earlier records are gone
             if is_over:
@@ -88,13 +92,17 @@ class _Node:
                 if b'"alias"' in line.text:  # it can come after the lease's first record
                     tenure.lease["alias"] = (line.record() or {}).get("alias")
                 tenure.until, tenure.is_exact = line.time.decode() if is_over else None, True
-        elif line.event in (b"start", b"quarantine", b"resume") and (record := line.record()):
+        elif line.event in (b"start", b"quarantine", b"kept", b"resume") and (
+            record := line.record()
+        ):
             self._follow_node(record, found)
 
     def _follow_node(self, record: Record, found: Moment) -> None:
         ids, known = [gpu["id"] for gpu in record.get("gpus", ())], self.quarantines.items()
         if record["event"] == "quarantine" and ids:
             self.quarantines[ids[0], record.get("by_admin")] = record
+        elif record["event"] == "kept" and ids and "by_admin" in record:
+            self.quarantines.setdefault((ids[0], record["by_admin"]), record)
         elif record["event"] == "resume":
             self.quarantines = {key: each for key, each in known if key[0] not in ids}
         elif record["event"] == "start":

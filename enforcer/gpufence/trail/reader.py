@@ -31,6 +31,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "user": _TEXT_OR_NONE,
     "since": _TEXT_OR_NONE,
     "node": (str,),
+    "began": (str,),
     "sampled_seconds": (float,),
     "held_seconds": (list,),
     **dict.fromkeys(Names._fields, _TEXT_OR_NONE),

@@ -30,7 +30,6 @@ class Trail(NamedTuple):
     node: str  # for the records that do not name it
     files: list[Path]
     begins: str
-    is_local: bool = False
 
 
 def local() -> list[Trail]:
@@ -38,7 +37,7 @@ def local() -> list[Trail]:
     logs = (paths.AUDIT_LOG, paths.DENIAL_LOG)
     files = (part(log, age) for log in logs for age in range(PARTS))
     found = _trails([each for each in files if each.exists() and each.stat().st_size])
-    return [each._replace(node=socket.gethostname(), is_local=True) for each in found]
+    return [each._replace(node=socket.gethostname()) for each in found]
 
 
 def among(places: Sequence[Path]) -> list[Trail]:
@@ -60,13 +59,8 @@ def size(trails: Sequence[Trail]) -> int:
 
 def last_time(trails: Sequence[Trail]) -> float:
     """When the latest of them ends."""
-    times = [each.begins for each in trails]
-    for path in (each.files[-1] for each in trails):
-        with contextlib.suppress(*_UNREADABLE), _open(path) as file:
-            file.seek(max(_size(path) - 2 * MOST_LINE_BYTES, 0))
-            last = deque(iter(functools.partial(file.readline, MOST_LINE_BYTES), b""), 2)
-            times += (each["time"] for line in last if (each := reader.decode(line, "it")))
-    return moment(max(times)).timestamp()
+    last = (record["time"] for each in trails for record in _last_records(each.files[-1]))
+    return moment(max((*last, *(each.begins for each in trails)))).timestamp()
 
 
 def records(trail: Trail, on_progress: Callable[[int], object]) -> Iterator[Record]:
@@ -90,18 +84,23 @@ def _trails(files: Sequence[Path]) -> list[Trail]:
             key = hashlib.sha256(
                 repr((first, first.get("node") or _node_of(path))).encode()
             ).digest()
-            if key not in longest or _size(path) > _size(longest[key][0]):
+            if key not in longest or _plain_size(path) > _plain_size(longest[key][0]):
                 longest[key] = path, first
     parts = defaultdict(list)
     for path, first in longest.values():
-        name = _PART.fullmatch(path.name)
-        assert name
-        parts[path.parent, name[1]].append((-int(name[2] or 0), path, first))
-    found = []
-    for own in map(sorted, parts.values()):
-        node = own[-1][2].get("node") or _node_of(own[0][1])
-        found.append(Trail(node, [path for _, path, _ in own], own[0][2]["time"]))
-    return found
+        named = _PART.fullmatch(path.name)
+        assert named
+        parts[path.parent, named[1]].append((-int(named[2] or 0), path, first))
+    found, nodes = [], {}
+    for (folder, name), own in parts.items():
+        own.sort()
+        place = folder if name in _OWN_NAMES else folder / name
+        for record in _last_records(own[-1][1]):
+            if "node" in record:
+                nodes[place] = record["node"]
+        found.append((place, Trail(_node_of(own[0][1]), [p for _, p, _ in own], own[0][2]["time"])))
+    # The first release's records take the name that later ones beside them have.
+    return [each._replace(node=nodes.get(place, each.node)) for place, each in found]
 
 
 def _first_record(path: Path) -> Record | None:
@@ -140,6 +139,23 @@ def _size(path: Path) -> int:
     with contextlib.suppress(OSError):
         return path.stat().st_size
     return 0
+
+
+def _plain_size(path: Path) -> int:
+    """A gzip file ends in the size of its content."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if path.suffix == ".gz":
+            file.seek(-4, os.SEEK_END)
+            return int.from_bytes(file.read(), "little")
+    return _size(path)
+
+
+def _last_records(path: Path) -> list[Record]:
+    with contextlib.suppress(*_UNREADABLE), _open(path) as file:
+        file.seek(max(_plain_size(path) - 2 * MOST_LINE_BYTES, 0))
+        last = deque(iter(functools.partial(file.readline, MOST_LINE_BYTES), b""), 2)
+        return list(filter(None, (reader.decode(line, "it") for line in last)))
+    return []
 
 
 def _cause(error: Exception) -> str:

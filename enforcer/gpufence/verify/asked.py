@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from .. import client, names, protocol
 from ..errors import GpufenceError
 from ..findings import Finding, note
+from ..trail import moment
 from .report import Report, Row
 
 T = TypeVar("T")
@@ -41,9 +42,11 @@ def waits(job: protocol.Reply) -> Finding:
 def without_lease(job: protocol.Reply) -> Report:
     """Reports on a job that has not begun."""
     is_refused = "message" in job
-    finding = (
-        Finding("refused", f"at {job['time']}: {job['message']}") if is_refused else waits(job)
-    )
+    finding = _refused(job) if is_refused else waits(job)
     title = f"job {job['name']} ({job['user']})"
     row = Row(title, job["name"], job["user"], None, None, [], "it has not begun")
     return Report([finding], rows=[row])
+
+
+def _refused(job: protocol.Reply) -> Finding:
+    return Finding("refused", f"at {moment(job['time']).astimezone():%F %T}: {job['message']}")

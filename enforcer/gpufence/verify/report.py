@@ -14,6 +14,8 @@ from ..model import Holder
 from ..schedulers.api import Bookings
 
 FOREIGN_DENIAL = "another device program denies it"
+_BUT_AUDIT_MODE = "no lease, but audit mode"
+UNFENCED_ON_PURPOSE = (_BUT_AUDIT_MODE, Rule.WATCHED.value)
 
 
 @dataclass(frozen=True)
@@ -126,4 +128,4 @@ def explain(outcome: int | None, rule: Rule | None, is_audit: bool) -> tuple[boo
         return True, "no guard"
     if outcome == 0 and not allowed:
         return True, f"the kernel allows it, against the guard's maps: {rule.value}"
-    return allowed, "no lease, but audit mode" if allowed and rule.is_the_last else rule.value
+    return allowed, _BUT_AUDIT_MODE if allowed and rule.is_the_last else rule.value

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import re
 import sys
 from collections.abc import Iterable
 
@@ -17,7 +18,7 @@ from ..common import JSON_FORMAT
 from . import cell, console, local_time, table
 
 _MOST_ROWS = 40  # on a terminal
-_KEY_WIDTH, _BAR_WIDTH, _STEPS = 20, 12, 40
+_KEY_WIDTH, _SHORT_KEY, _BAR_WIDTH, _STEPS = 20, 16, 12, 40
 _MARKS = {
     steps.HELD: ("█", "green"),
     steps.UNHELD: ("░", "yellow"),
@@ -121,11 +122,9 @@ def _figures(row: Row) -> tuple[object, ...]:
 
 
 def _key(row: Row) -> Text:
-    """A long one loses its middle, since an id differs at its end."""
-    half = _KEY_WIDTH // 2
-    return cell(
-        row.key if len(row.key) <= _KEY_WIDTH else f"{row.key[: half - 1]}…{row.key[-half:]}"
-    )
+    """Drops a global id's time, and then a long key's middle: ids differ at their ends."""
+    key = re.sub(r"(#[\d.]+)#\d+$", r"\1", row.key)
+    return cell(key if len(key) <= _SHORT_KEY else f"{key[:4]}…{key[5 - _SHORT_KEY :]}")
 
 
 def _heading(by: str) -> str:

@@ -119,8 +119,7 @@ def _shortened(uuid: str, others: list[str]) -> str:
 
 def _leases(status: Reply, details: bool) -> Iterator[RenderableType]:
     index_of = {gpu["id"]: _name(gpu) for gpu in status["gpus"]}
-    more = ("Runs as", "Group", "Known as", "Cgroups") if details else ()
-    rows = table("Lease", "User", "GPUs", "State", "For", *more)
+    rows = table("Lease", "User", "GPUs", "State", "For")
     every = status["leases"] + status["waiting"]
     is_long = not details and len(every) > _MOST_LEASES
     shown = [each for each in every if _lease_state(each) not in ("leased", "watched")]
@@ -131,14 +130,17 @@ def _leases(status: Reply, details: bool) -> Iterator[RenderableType]:
         age = lease.get("since") and _span(_age(lease["since"]))
         alias = f" ({lease['alias']})" if lease.get("alias") else ""
         who = map(cell, (lease["name"] + alias, owner(lease), indices))
-        rest = (
-            lease["user"],
-            lease.get("group"),
-            lease.get("global_id"),
-            " ".join(lease["cgroups"]),
-        )
-        rows.add_row(*who, state, cell(age), *map(cell, rest if details else ()))
+        rows.add_row(*who, state, cell(age))
     yield from ("", rows) if rows.rows else ()
+    for lease in every if details else ():
+        facts = {
+            "runs as": lease["user"],
+            "group": lease.get("group"),
+            "id": lease.get("global_id"),
+        }
+        known = ", ".join(f"{name} {value}" for name, value in facts.items() if value)
+        yield from ("", cell(f"{lease['name']} {known}"))
+        yield from (cell(f"  {path}", "dim") for path in lease["cgroups"])
     if is_long:
         users = Counter(owner(each) for each in every).most_common()
         counts = some([f"{user} {count}" for user, count in users], 4)

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from ...findings import some
 from ...gpu import Gpu
+from ...verify.report import UNFENCED_ON_PURPOSE
 from . import NO_GPU, cell, console, number, table, verdict
 from .checks import show_findings
 
@@ -23,6 +24,7 @@ _WORDS = {
     "holds": ("green", "its own, and open now"),
     "opens": ("green", "its own"),
     "denied": ("dim", ""),
+    "could": ("yellow", "not its own, and it could open it, since it is not fenced"),
     "TAKES": ("bold red", "not its own, and it can open it"),
     "HOLDS": ("bold red", "not its own, and open now"),
     "LOST": ("bold red", "its own, and denied"),
@@ -67,6 +69,8 @@ def _verdict(report: "Report") -> Text:
 def _word(each: "Cell") -> str:
     if each.leased or each.given:
         return "LOST" if not each.can_open else "holds" if each.holders else "opens"
+    if each.can_open and each.reason in UNFENCED_ON_PURPOSE:
+        return "could"
     return "HOLDS" if each.holders else "TAKES" if each.can_open else "denied"
 
 
@@ -78,7 +82,8 @@ def _node(rows: "list[Row]", width: int, details: bool) -> Iterator[RenderableTy
     shown = rows
     if not details and len(rows) > _MOST_ROWS:
         odd = [row for row in rows if not row.name or any(_word(c).isupper() for c in row.cells)]
-        shown = odd[: _MOST_ROWS - 1] + odd[_MOST_ROWS - 1 :][-1:]
+        odd.sort(key=lambda row: not {"HOLDS", "LOST"} & set(map(_word, row.cells)))
+        shown = odd[:_MOST_ROWS]
     names = max(len(_title(row, details)) for row in shown) if shown else 0
     across = min(max((width - names) // _CELL_WIDTH, 1), _MOST_ACROSS)
     if details or len(gpus) <= across:
@@ -87,7 +92,7 @@ def _node(rows: "list[Row]", width: int, details: bool) -> Iterator[RenderableTy
         yield _list(shown)
     if more := len(rows) - len(shown):
         are_sound = all(row in shown for row in odd)
-        yield f"{more} more jobs{' can open their own GPUs and no other' * are_sound}."
+        yield f"{more} more jobs{', with no fault' * are_sound}."
     if details:
         yield _reasons(rows)
 
@@ -130,6 +135,7 @@ def _list(rows: "Sequence[Row]") -> Table:
         own = [each for each in own if not any(other.startswith(f"{each}/") for other in own)]
         wrong = [f"{word} {some(gpus, 3)}" for word, gpus in by_word.items() if word.isupper()]
         sound = cell("opens only these" if own else "denies every GPU", "green")
+        sound = cell("is not fenced", "yellow") if "could" in by_word else sound
         said = cell("; ".join(wrong), "bold red") if wrong else sound
         found.add_row(cell(_title(row, details=False)), cell(some(own, 3)), said)
     return found

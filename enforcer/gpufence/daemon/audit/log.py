@@ -1,6 +1,7 @@
 """Words each event once, for the audit trail, the journal and the totals."""
 
 import logging
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 
@@ -20,6 +21,7 @@ class AuditLog:
 
     def __init__(self, writer: TrailWriter) -> None:
         self.writer = writer
+        self._began = trail.stamp(time.time())
         self._totals: dict[str, float] = {}
         self._refusal_limit = RecordLimit()
         self._unsaid_refusals: Counter[int | None] = Counter()
@@ -41,7 +43,9 @@ class AuditLog:
         self._totals[name] = self._totals.get(name, 0) + amount
 
     def started(self, message: str, mode: str, quarantines: Iterable[Quarantine]) -> None:
-        self.record("start", message, mode=mode, quarantined=[each.gpu.id for each in quarantines])
+        """An adoption or a quarantine can be on record before this, and after `began`."""
+        ids = [each.gpu.id for each in quarantines]
+        self.record("start", message, mode=mode, quarantined=ids, began=self._began)
 
     def leased(self, lease: Lease, waited: float) -> None:
         self.count("leases")
@@ -82,15 +86,21 @@ class AuditLog:
         fields = trail.of_lease(lease) | self.use_of(lease)
         self.record("handover", message, **fields, seconds=round(seconds, 3))
 
-    def refused(self, message: str, about: Record, really: bool, asker: int | None = None) -> None:
-        """`asker` is the uid of a user who can ask again at will, and so is rate-limited."""
+    def refused(
+        self, message: str, about: Record, really: bool, asker: int | None = None, keep: bool = True
+    ) -> None:
+        """Records a refusal, and with `keep` remembers it for the job's owner to ask about.
+
+        `asker` is the uid of a user who can ask again at will, and so is rate-limited.
+        """
         self.count("refusals", really)
         self._unsaid_refusals[asker] += 1
         if asker is None or self._refusal_limit.allows(asker):
             fields = about | {"enforced": really, "count": self._unsaid_refusals.pop(asker)}
             message = message if really else f"if enforced: {message}"
             self.record("refusal", message, logging.WARNING, **fields)
-            self.refusals += [trail.new("refusal", message, fields)] if really else []
+            if really and keep:
+                self.refusals.append(trail.new("refusal", message, fields))
 
     def quarantined(self, quarantine: Quarantine) -> None:
         self.count("quarantines")

@@ -2,14 +2,14 @@
 
 import logging
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from ... import paths, trail
 from ...backlog import Backlog
 from ...errors import describe
-from ...model import Lease
+from ...ledger import Ledger
+from ...model import Lease, Quarantine
 from ...trail import Record, writer
 
 MOST_WAITING_RECORDS = 4096
@@ -27,6 +27,7 @@ class _Entry(NamedTuple):
     stamp: str
     made_at: float
     leases: tuple[Lease, ...]  # as they were then
+    quarantines: tuple[Quarantine, ...]
     repeats_leases: bool
 
 
@@ -35,7 +36,7 @@ class TrailWriter:
 
     def __init__(self, megabytes: int) -> None:
         self.megabytes = megabytes
-        self.leases: Iterable[Lease] = ()  # the ledger, once there is one
+        self.ledger = Ledger()  # the daemon's, once there is one
         self._backlog = Backlog(self._write, MOST_WAITING_RECORDS)
         self._dropped = self._dropped_on_record = 0
         # Only the thread changes these two.
@@ -79,7 +80,8 @@ class TrailWriter:
             trail.encode(record),
             record["time"],
             time.monotonic(),
-            tuple(self.leases),
+            tuple(each for each in self.ledger if not _is_handover_of(each, record)),
+            self.ledger.quarantines,
             repeats_leases=record["event"] in ("start", "loss"),
         )
         return self._backlog.offer(entry)
@@ -88,11 +90,16 @@ class TrailWriter:
         is_audit = entry.path == paths.AUDIT_LOG
         most_bytes = int(self.megabytes * 2**20 * (_AUDIT_SHARE if is_audit else _DENIAL_SHARE))
         is_new_part = self._append(entry.path, entry.line, most_bytes)
-        # Each part repeats the running leases, so that a lease stays on record however old it is.
+        # Each part repeats the leases and quarantines, so that they stay on record however old.
         if is_audit and (is_new_part or entry.repeats_leases):
             for lease in (each for each in entry.leases if each.gpus and not each.provisional):
                 message = f"{lease} still has {list_gpus(lease)}{if_watched(lease)}"
                 record = trail.new("kept", message, trail.of_lease(lease)) | {"time": entry.stamp}
+                self._append(entry.path, trail.encode(record))
+            for each in entry.quarantines:
+                message = f"{each.gpu.in_full} is still quarantined: {each.reason}"
+                fields = {"gpus": trail.of_gpus([each.gpu]), "by_admin": each.by_admin}
+                record = trail.new("kept", message, fields) | {"time": entry.stamp}
                 self._append(entry.path, trail.encode(record))
 
     def _append(self, path: Path, line: bytes, most_bytes: int | None = None) -> bool:
@@ -107,6 +114,11 @@ class TrailWriter:
             return False
         self._failure = None
         return is_new_part
+
+
+def _is_handover_of(lease: Lease, record: Record) -> bool:
+    """The record comes a moment before the lease leaves the ledger."""
+    return bool(record["event"] == "handover" and record["job"] == lease.name)
 
 
 def list_gpus(lease: Lease) -> str:

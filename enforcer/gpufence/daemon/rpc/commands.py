@@ -71,7 +71,8 @@ class LeaseCommands:
         except (GpufenceError, OSError) as error:
             user = None if uid is None else await self.users.name(uid)
             about = {"job": request.name, "user": user, "uid": uid, "gpus": trail.of_gpus(gpus)}
-            self.audit_log.refused(describe(error), about, really=True)
+            # The caller is told at once, so `status` need not repeat it.
+            self.audit_log.refused(describe(error), about, really=True, keep=False)
             if path:
                 await self.own_cgroups.until_removed(path)
             raise

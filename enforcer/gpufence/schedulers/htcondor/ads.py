@@ -99,6 +99,7 @@ def names_in(ad: Ad) -> Names:
     account = str(ad.get("accountinggroup") or "").partition("@")[0]
     suffix = f".{str(submitter).partition('@')[0]}"
     group = account.removesuffix(suffix) if account.endswith(suffix) else account.rpartition(".")[0]
+    group = group or (account if f".{account}" != suffix else "")  # a group with no user
     return Names.of(submitter=submitter, group=group, global_id=ad.get("globaljobid"))
 
 

@@ -8,6 +8,7 @@ import contextlib
 import time
 
 from ...background import in_background, in_thread
+from ...errors import SchedulerError
 from ...model import Identity, Lease
 from ...node import processes
 from ...node.members import members
@@ -16,6 +17,7 @@ from . import NAME
 from .jobs import SlurmJobs
 
 _HINTS = ("SLURM_ARRAY_TASK_ID", "SLURM_HET_SIZE")
+_RETRY_SECONDS = 30
 _PATIENCE_SECONDS = 600  # for a job's first process
 
 
@@ -40,11 +42,15 @@ class Aliases:
         for lease in leases:
             if (has_hint := await in_thread(self._has_hint, lease)) is None:
                 continue
-            self._settled.add(lease.identity)
             if has_hint and lease.job_id:
-                record = await (await self._jobs.controller(lease.slot)).job(lease.job_id)
+                try:
+                    record = await (await self._jobs.controller(lease.slot)).job(lease.job_id)
+                except SchedulerError:
+                    await asyncio.sleep(_RETRY_SECONDS)
+                    return
                 if record and record.known_as.alias:
                     self._daemon.leases.set_alias(lease, record.known_as.alias)
+            self._settled.add(lease.identity)
 
     def _has_hint(self, lease: Lease) -> bool | None:
         """None until the job has a process with Slurm's variables."""
