@@ -7,6 +7,7 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <libgen.h>
 #include <limits.h>
 #include <stdbool.h>
@@ -89,15 +90,26 @@ static bool cgroup_is_leased(void)
 	return false;
 }
 
+/* As condor_execute_slot1@host does. A unit such as condor@2.service has no underscore. */
+static bool names_a_slot(const char *cgroup)
+{
+	return fnmatch("*_*@*", cgroup, 0) == 0;
+}
+
 /*
  * For a job in a container, sshd can run beside the starter, where no lease applies. It needs
- * none: it only relays, to a shell that the starter begins in the container.
+ * none: it only relays, to a shell that the starter begins in the container. A job can have the
+ * same arguments, as an interactive one does, but its cgroup is named after its SLOT@HOST.
  */
 static bool is_ssh_beside_job(char **arguments)
 {
+	char path[PATH_MAX];
+
+	if (!find_own_cgroup(path, sizeof(path)) || names_a_slot(path))
+		return false;
 	for (; *arguments != NULL; arguments++)
 		if (strstr(*arguments, "/.condor_ssh_to_job_") != NULL)
-			return !is_ssh_to_job();
+			return true;
 	return false;
 }
 

@@ -24,7 +24,9 @@ def ssh(pool, *arguments):
 def test_ssh_and_interactive_sessions_are_part_of_their_jobs_lease(version):
     with Pool(version, BY_INDEX) as pool:
         pool.sh("mount -t tmpfs none /tmp")
-        pool.start_fenced().submit("pause 1", "bob", gpus=2).paused()
+        like_sshd = "arguments = -i -e -f /run/.condor_ssh_to_job_1/sshd_config"
+        first = pool.start_fenced().submit("probe; pause 1", "bob", 2, like_sshd).paused()
+        assert first.opened == [first.minors] and first.value("visible") == "0,1"
         job = pool.submit("pause 1").paused()
         session = ssh(
             pool, job.id, f"{SHOW}; setsid sleep 600 >&- 2>&- & echo orphan=$!; sleep 600"

@@ -57,7 +57,7 @@ def test_verify_compares_the_jobs_the_node_and_the_kernel(cluster, n1):
     n1.output("mount", "--bind", cluster.script("scontrol", forged), "/usr/bin/scontrol")
     try:
         found = n1.findings()
-        text = n1.gpufence("verify").stdout
+        text = n1.gpufence("verify", "--details").stdout
     finally:
         n1.output("umount", "/usr/bin/scontrol")
     assert found["double-allocation"].endswith(
@@ -92,7 +92,7 @@ def test_an_unkillable_holder_drains_the_node_until_it_is_gone(cluster, n1):
     holder = Unkillable(n1, n1.cgroup(f"{cgroup}/step_9/user/task_0"), "/dev/nvidia0")
     job.resume()
     reason = (
-        f"gpufence: after job {job.id}, GPU 2 (GPU-c2223334) is quarantined: "
+        f"gpufence: after job {job.id}, GPU 2 (GPU-c2223334) at 0000:42:00.0 is quarantined: "
         f"pid {holder.process.pid} (stat) of job {job.id} (alice, n1) will not die"
     )
     assert n1.await_drain() == reason == n1.check_health()
@@ -115,7 +115,9 @@ def test_slurm_runs_the_health_check(cluster, n1):
     cluster.set_up("HealthCheckInterval=10").launch()
     # Not by the commands, which tell Slurm themselves.
     n1.call(client.ask, protocol.QuarantineGpu("nvidia0", "ECC errors"))
-    assert n1.await_drain() == "gpufence: GPU 2 (GPU-c2223334) is quarantined: ECC errors"
+    assert n1.await_drain() == (
+        "gpufence: GPU 2 (GPU-c2223334) at 0000:42:00.0 is quarantined: ECC errors"
+    )
     n1.call(client.ask, protocol.ResumeGpu("nvidia0"))
     eventually(lambda: not n1.show("Reason").startswith("gpufence:"), "our reason to go")
     eventually(lambda: not n1.drain_reason, "the node to be resumed")

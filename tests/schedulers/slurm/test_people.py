@@ -25,8 +25,9 @@ def test_case_66_tasks_and_components_go_by_the_ids_that_squeue_shows(cluster, n
     assert "no job" in one_line(n1.gpufence("verify", "--job", f"{array.id}_3"), 3)
     array.resume()
     n1.await_no_lease()
-    [row] = json.loads(n1.output(GPUFENCE, "report", "--json", "--by=group"))["rows"]
-    assert (row["group"], row["jobs"]) == ("physics", 2)
+    rows = json.loads(n1.output(GPUFENCE, "report", "--json", "--by=group"))["rows"]
+    # A daemon that has only just met slurmd can adopt a job, with no account, ahead of its Prolog.
+    assert [(row["group"], row["jobs"]) for row in rows if row["group"]] == [("physics", 2)]
 
     part = ("--gres=gpu:1", "sleep", "60")
     cluster.start("srun", "-wn2", *part, ":", "-wn1", *part, user="bob")
