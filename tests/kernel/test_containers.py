@@ -29,8 +29,7 @@ ON_THE_HOST = [
 # Makes a root directory that has all of the node's files, and goes there.
 OWN_ROOT = """
     mkdir -p /run/box; mount -t tmpfs box /run/box; cd /run/box
-    for each in usr dev run etc; do mkdir $each; mount --rbind /$each $each; done
-    for each in bin lib lib64; do ln -s usr/$each $each; done
+    for each in /usr /dev /run /etc /bin /lib*; do mkdir .$each; mount --rbind $each .$each; done
     exec chroot . "$@"
 """
 BOXED = ("unshare", "--pid", "--fork", "--mount", "sh", "-ec", OWN_ROOT, "box")
