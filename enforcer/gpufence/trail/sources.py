@@ -30,6 +30,7 @@ class Trail(NamedTuple):
     node: str  # for the records that do not name it
     files: list[Path]
     begins: str
+    ends: str
 
 
 def local() -> list[Trail]:
@@ -59,8 +60,7 @@ def size(trails: Sequence[Trail]) -> int:
 
 def last_time(trails: Sequence[Trail]) -> float:
     """When the latest of them ends."""
-    last = (record["time"] for each in trails for record in _last_records(each.files[-1]))
-    return moment(max((*last, *(each.begins for each in trails)))).timestamp()
+    return moment(max(each.ends for each in trails)).timestamp()
 
 
 def records(trail: Trail, on_progress: Callable[[int], object]) -> Iterator[Record]:
@@ -95,10 +95,13 @@ def _trails(files: Sequence[Path]) -> list[Trail]:
     for (folder, name), own in parts.items():
         own.sort()
         place = folder if name in _OWN_NAMES else folder / name
-        for record in _last_records(own[-1][1]):
+        last = _last_records(own[-1][1])
+        for record in last:
             if "node" in record:
                 nodes[place] = record["node"]
-        found.append((place, Trail(_node_of(own[0][1]), [p for _, p, _ in own], own[0][2]["time"])))
+        _, oldest, first = own[0]
+        ends = max(record["time"] for record in (first, *last))
+        found.append((place, Trail(_node_of(oldest), [p for _, p, _ in own], first["time"], ends)))
     # The first release's records take the name that later ones beside them have.
     return [each._replace(node=nodes.get(place, each.node)) for place, each in found]
 
