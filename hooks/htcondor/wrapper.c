@@ -105,11 +105,9 @@ static bool is_ssh_beside_job(char **arguments)
 {
 	char path[PATH_MAX];
 
-	if (!find_own_cgroup(path, sizeof(path)) || names_a_slot(path))
-		return false;
 	for (; *arguments != NULL; arguments++)
 		if (strstr(*arguments, "/.condor_ssh_to_job_") != NULL)
-			return true;
+			return find_own_cgroup(path, sizeof(path)) && !names_a_slot(path);
 	return false;
 }
 
