@@ -149,7 +149,9 @@ def slow_create(pool):
     pool.write("/run/slow", "")
     pool.write("/run/site/calls", "", 0o666)
     try:
-        yield lambda: until(lambda: "create " in pool.read("/run/site/calls"), "docker create")
+        yield lambda: until(
+            lambda: "\ncreate " in "\n" + pool.read("/run/site/calls"), "docker create"
+        )
     finally:
         pool.sh("rm /run/slow /run/site/before")
 
