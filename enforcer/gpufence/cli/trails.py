@@ -43,7 +43,7 @@ trails_argument = click.argument(
 
 
 def prepare_own_trail(with_use: bool = False) -> bool:
-    """Has the daemon write what it has yet to. Returns whether it answered."""
+    """Has the daemon write what it has yet to. Returns False if the daemon is down."""
     if paths.LOGS.exists() and not os.access(paths.LOGS, os.R_OK | os.X_OK):
         raise GpufenceError(f"only root can read the audit trail in {paths.LOGS}")
     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..gpu import Gpu
-from ..model import Lease
+from ..model import Lease, Quarantine
 
 FORMAT = 1
 MOST_LINE_BYTES = 16 * 1024
@@ -31,6 +31,10 @@ def stamp(seconds: float) -> str:
 
 def moment(text: str) -> datetime:
     return datetime.fromisoformat(text.replace("Z", "+00:00"))  # Python 3.10 knows no Z
+
+
+def local_time(text: str) -> str:
+    return moment(text).astimezone().strftime("%Y-%m-%d %H:%M:%S")
 
 
 def new(event: str, message: str, fields: Record) -> Record:
@@ -64,6 +68,10 @@ def of_lease(lease: Lease) -> Record:
         "since": stamp(lease.began) if lease.began else None,
         "enforced": lease.enforced,
     } | of_names(lease)
+
+
+def of_quarantine(quarantine: Quarantine) -> Record:
+    return {"gpus": of_gpus([quarantine.gpu]), "by_admin": quarantine.by_admin}
 
 
 def of_names(lease: Lease) -> Record:

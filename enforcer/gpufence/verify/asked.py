@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from .. import client, names, protocol
 from ..errors import GpufenceError
 from ..findings import Finding, note
-from ..trail import moment
+from ..trail import local_time
 from .report import Report, Row
 
 T = TypeVar("T")
@@ -49,4 +49,4 @@ def without_lease(job: protocol.Reply) -> Report:
 
 
 def _refused(job: protocol.Reply) -> Finding:
-    return Finding("refused", f"at {moment(job['time']).astimezone():%F %T}: {job['message']}")
+    return Finding("refused", f"at {local_time(job['time'])}: {job['message']}")

@@ -8,7 +8,6 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ...errors import printable
-from ...trail import moment
 
 NO_GPU = "No GPU to fence, or its driver is not loaded."
 
@@ -75,10 +74,6 @@ def table(*headings: str) -> Table:
 
 def cell(value: object, style: str = "") -> Text:
     return Text("-" if value in (None, "") else printable(str(value)), style)
-
-
-def local_time(stamp: str) -> str:
-    return moment(stamp).astimezone().strftime("%Y-%m-%d %H:%M:%S")
 
 
 def verdict(can_open: bool) -> Text:

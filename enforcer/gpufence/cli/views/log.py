@@ -11,10 +11,10 @@ import click
 from ... import names
 from ...errors import printable
 from ...findings import some
-from ...trail import Record
+from ...trail import Record, local_time
 from ...trail.history import Tally, name_of
 from ...trail.moments import Tenure
-from . import cell, console, local_time, table
+from . import cell, console, table
 
 _COLOURS = {"refusal": "red", "quarantine": "red", "kill": "yellow", "denial": "yellow"}
 _SHORT_UUID = re.compile(r"(GPU \d+(?: instance \d+/\d+)?) \((?:GPU|MIG)-[0-9a-f]+\)")

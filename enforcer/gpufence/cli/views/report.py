@@ -15,7 +15,7 @@ from ...report import timelines as steps
 from ...report.timelines import Timelines
 from ...report.totals import Row, Totals
 from ..common import JSON_FORMAT
-from . import cell, console, local_time, table
+from . import cell, console, table
 
 _MOST_ROWS = 40  # on a terminal
 _KEY_WIDTH, _SHORT_KEY, _BAR_WIDTH, _STEPS = 20, 16, 12, 40
@@ -70,7 +70,9 @@ def show(
     held = "" if total.held_share is None else f", {total.held_share:.0%} of them held"
     lost = f" {_hours(total.quarantine_hours)} lost to quarantine." * bool(total.quarantine_hours)
     screen.print(f"{_hours(total.gpu_hours)} GPU-hours leased{held}.{lost}", style="bold")
-    screen.print(f"From {local_time(since)}{f' to {local_time(until)}' if until else ''}.\n")
+    screen.print(
+        f"From {trail.local_time(since)}{f' to {trail.local_time(until)}' if until else ''}.\n"
+    )
     if not screen.is_terminal:
         _print_plain(by, totals.rows())
     elif rows := list(itertools.islice(totals.rows(), _MOST_ROWS)):
@@ -80,7 +82,7 @@ def show(
         kinds = _MARKS if gpus else (steps.HELD, steps.UNHELD, steps.UNSAMPLED)
         screen.print(Text("\n") + Text("  ").join(_mark(each) + f" {each}" for each in kinds))
         if gpus:
-            ends = (local_time(trail.stamp(each)) for each in (gpus.since, gpus.until))
+            ends = (trail.local_time(trail.stamp(each)) for each in (gpus.since, gpus.until))
             screen.print("The timeline runs from {} to {}.".format(*ends), style="dim")
     screen.print(_HELD_IS_NOT_BUSY, style="dim")
 

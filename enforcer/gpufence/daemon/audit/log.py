@@ -108,8 +108,7 @@ class AuditLog:
             "quarantine",
             f"quarantined {quarantine.gpu.in_full}: {quarantine.reason}",
             logging.WARNING,
-            gpus=trail.of_gpus([quarantine.gpu]),
-            by_admin=quarantine.by_admin,
+            **trail.of_quarantine(quarantine),
         )
 
     def resumed(self, gpu: Gpu) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -92,13 +93,7 @@ class TrailWriter:
         is_new_part = self._append(entry.path, entry.line, most_bytes)
         # Each part repeats the leases and quarantines, so that they stay on record however old.
         if is_audit and (is_new_part or entry.repeats_leases):
-            for lease in (each for each in entry.leases if each.gpus and not each.provisional):
-                message = f"{lease} still has {list_gpus(lease)}{if_watched(lease)}"
-                record = trail.new("kept", message, trail.of_lease(lease)) | {"time": entry.stamp}
-                self._append(entry.path, trail.encode(record))
-            for each in entry.quarantines:
-                message = f"{each.gpu.in_full} is still quarantined: {each.reason}"
-                fields = {"gpus": trail.of_gpus([each.gpu]), "by_admin": each.by_admin}
+            for message, fields in _still_in_force(entry):
                 record = trail.new("kept", message, fields) | {"time": entry.stamp}
                 self._append(entry.path, trail.encode(record))
 
@@ -114,6 +109,14 @@ class TrailWriter:
             return False
         self._failure = None
         return is_new_part
+
+
+def _still_in_force(entry: _Entry) -> Iterator[tuple[str, Record]]:
+    """Yields the message and the fields for each lease and each quarantine."""
+    for lease in (each for each in entry.leases if each.gpus and not each.provisional):
+        yield f"{lease} still has {list_gpus(lease)}{if_watched(lease)}", trail.of_lease(lease)
+    for each in entry.quarantines:
+        yield f"{each.gpu.in_full} is still quarantined: {each.reason}", trail.of_quarantine(each)
 
 
 def _is_handover_of(lease: Lease, record: Record) -> bool:
