@@ -59,7 +59,7 @@ test-hardware: root $(VENV)/.installed
 test-samples: $(VENV)/.dev
 	SAMPLES='$(SAMPLES)' $(BIN)/pytest tests/samples/check_nvidia.py
 
-storm: root $(VENV)/.dev
+storm: root $(VENV)/.dev build/released/.ready
 	@packaging/apt-ensure util-linux
 	@$(DRIVER) storm --log build/storm.log $(SEED:%=--seed %) $(LEASES:%=--leases %)
 
@@ -67,7 +67,7 @@ fuzz: $(VENV)/.dev
 	FUZZ_EXAMPLES=$(or $(EXAMPLES),5000) $(BIN)/pytest --numprocesses auto --timeout 0 tests/fuzz
 
 # BENCH chooses among them: sudo make bench BENCH='opens scans'
-bench: root $(VENV)/.dev build/htcondor-25/.ready build/released/.ready
+bench: root $(VENV)/.dev $(addsuffix /.ready,$(addprefix build/,docker htcondor-25 released slurm-26))
 	@packaging/apt-ensure iproute2 util-linux $(ALTERNATIVES)
 	@$(DRIVER) bench $(BENCH)
 
@@ -80,8 +80,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(CC) -std=c11 -O2 $(WARNINGS) -o /dev/null hooks/htcondor/*.c
-	$(CC) -std=c11 -O2 $(WARNINGS) -o /dev/null hooks/htcondor/docker/*.c $(addprefix hooks/htcondor/,ask.c link.c mode.c)
+	$(CC) -std=c11 -O2 $(WARNINGS) -o /dev/null hooks/htcondor/*.c hooks/common/*.c
+	$(CC) -std=c11 -O2 $(WARNINGS) -o /dev/null hooks/htcondor/docker/*.c hooks/htcondor/ask.c hooks/common/*.c
+	$(CC) -std=c11 -O2 $(WARNINGS) -o /dev/null -DHOOK='"prolog"' hooks/slurm/*.c hooks/common/*.c
 	$(CC) -std=c11 -O2 $(WARNINGS) -c -o /dev/null enforcer/nvml.c
 	$(CC) -std=gnu11 -O2 $(WARNINGS) -Wno-unused-function -c -o /dev/null bpf/shim.c
 

@@ -9,16 +9,20 @@ from pathlib import Path
 
 from setuptools import Command, Extension, setup
 
-WRAPPERS = {
+# Each program's own sources and options. All of them also get hooks/common.
+PROGRAMS = {
     "gpufence-htcondor-wrapper": sorted(glob("hooks/htcondor/*.c")),
-    "gpufence-htcondor-docker": sorted(
-        [
-            *glob("hooks/htcondor/docker/*.c"),
-            *(f"hooks/htcondor/{n}.c" for n in ("ask", "link", "mode")),
-        ]
-    ),
+    "gpufence-htcondor-docker": [
+        *sorted(glob("hooks/htcondor/docker/*.c")),
+        "hooks/htcondor/ask.c",
+    ],
+    **{
+        f"gpufence-slurm-{hook}": [f'-DHOOK="{hook}"', *sorted(glob("hooks/slurm/*.c"))]
+        for hook in ("prolog", "epilog")
+    },
 }
-WRAPPER_SOURCES = sorted({source for sources in WRAPPERS.values() for source in sources})
+COMMON = sorted(glob("hooks/common/*.c"))
+C_SOURCES = sorted(glob("hooks/**/*.c", recursive=True))
 TASK_PROLOG = Path("hooks/slurm/gpufence-slurm-taskprolog")
 
 
@@ -33,15 +37,15 @@ class BuildHooks(Command):
         self.build_dir = self.build_dir or self.get_finalized_command("build").build_scripts
 
     def get_source_files(self) -> list[str]:
-        return WRAPPER_SOURCES
+        return C_SOURCES
 
     def run(self) -> None:
         Path(self.build_dir).mkdir(parents=True, exist_ok=True)
         compiler = shlex.split(os.environ.get("CC", "cc"))
         flags = " ".join(os.environ.get(name, "") for name in ("CPPFLAGS", "CFLAGS", "LDFLAGS"))
         command = [*compiler, "-std=c11", "-O2", *shlex.split(flags), "-static", "-s"]
-        for name, sources in WRAPPERS.items():
-            subprocess.run([*command, "-o", Path(self.build_dir, name), *sources], check=True)
+        for name, own in PROGRAMS.items():
+            subprocess.run([*command, "-o", Path(self.build_dir, name), *own, *COMMON], check=True)
         Path(shutil.copy(TASK_PROLOG, self.build_dir)).chmod(0o755)
 
 
@@ -49,6 +53,6 @@ setup(
     cffi_modules=["bpf/build_shim.py:ffi", "enforcer/build_linux.py:ffi"],
     # No Python module: `gpufence sim` offers it as libnvidia-ml.so.1.
     ext_modules=[Extension("gpufence.sim._nvml", ["enforcer/nvml.c"], py_limited_api=True)],
-    scripts=WRAPPER_SOURCES,
+    scripts=C_SOURCES,
     cmdclass={"build_scripts": BuildHooks},
 )

@@ -32,8 +32,15 @@ def is_enforcing() -> bool:
     return modes.current() == modes.ENFORCE
 
 
-def ask(operation: str, patience: float, deadline: float, **fields: object) -> dict[str, Any]:
-    """Sends a request, and returns the reply.
+def ask(
+    operation: str,
+    patience: float,
+    deadline: float,
+    asked_on: socket.socket | None = None,
+    /,
+    **fields: object,
+) -> dict[str, Any]:
+    """Sends a request, unless it has been sent on `asked_on`, and returns the reply.
 
     It waits `patience` seconds for a daemon that is silent or restarting. A daemon that is at work
     has until `deadline`, on the monotonic clock.
@@ -42,7 +49,11 @@ def ask(operation: str, patience: float, deadline: float, **fields: object) -> d
     last_try = None
     while True:
         try:
-            reply = _decode(_exchange(request.encode(), patience, deadline))
+            with asked_on or socket.socket(socket.AF_UNIX) as connection:
+                if not asked_on:
+                    send(connection, request.encode(), 1)
+                asked_on = None
+                reply = _decode(_await_reply(connection, patience, deadline))
             break
         except (OSError, ValueError) as error:
             last_try = last_try or min(time.monotonic() + patience, deadline)
@@ -73,24 +84,22 @@ def _decode(line: bytes) -> dict[str, Any]:
     raise ValueError("its reply is not a JSON object")
 
 
-def _exchange(request: bytes, patience: float, deadline: float) -> bytes:
-    with socket.socket(socket.AF_UNIX) as connection:
-        # A second at a time, so that disarm frees the jobs that a hung daemon holds up.
-        send(connection, request, 1)
-        reply, silent = b"", 0
-        while not reply.endswith(b"\n"):
-            if (remaining := deadline - time.monotonic()) <= 0:
-                raise OutOfTimeError("the daemon was still at work when the hook's time ran out")
-            connection.settimeout(min(remaining, 1))
-            try:
-                if not (piece := connection.recv(1 << 16)):
-                    raise ConnectionResetError(0, "it hung up")
-                reply, silent = reply + piece, 0
-            except TimeoutError:
-                silent += 1
-                if silent >= max(patience if is_enforcing() else 0, _LEAST_SILENCE_SECONDS):
-                    raise
-        return reply
+def _await_reply(connection: socket.socket, patience: float, deadline: float) -> bytes:
+    """It waits a second at a time, so that disarm frees the jobs that a hung daemon holds up."""
+    reply, silent = b"", 0
+    while not reply.endswith(b"\n"):
+        if (remaining := deadline - time.monotonic()) <= 0:
+            raise OutOfTimeError("the daemon was still at work when the hook's time ran out")
+        connection.settimeout(min(remaining, 1))
+        try:
+            if not (piece := connection.recv(1 << 16)):
+                raise ConnectionResetError(0, "it hung up")
+            reply, silent = reply + piece, 0
+        except TimeoutError:
+            silent += 1
+            if silent >= max(patience if is_enforcing() else 0, _LEAST_SILENCE_SECONDS):
+                raise
+    return reply
 
 
 def _describe_silence(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""The node's mode, with or without a daemon. hooks/htcondor/mode.c reads the same files."""
+"""The node's mode, with or without a daemon. hooks/common/mode.c reads the same files."""
 
 import contextlib
 import os

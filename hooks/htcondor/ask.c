@@ -10,8 +10,8 @@
 #include <sys/stat.h>
 #include <time.h>
 
-#include "link.h"
-#include "mode.h"
+#include "../common/link.h"
+#include "../common/mode.h"
 
 enum {
 	SILENCE_SECONDS = 60, /* of a daemon that hangs */

@@ -13,8 +13,8 @@
 #include <sys/prctl.h>
 #include <time.h>
 
-#include "link.h"
-#include "mode.h"
+#include "../common/link.h"
+#include "../common/mode.h"
 
 #define PREFIX "Gpufence"
 #define END_OF_AD "- update:true"

@@ -19,7 +19,7 @@
 #include <sys/time.h>
 #include <unistd.h>
 
-#include "link.h"
+#include "../common/link.h"
 
 enum {
 	REPLY_SECONDS = 60,

@@ -20,8 +20,8 @@
 #include "ask.h"
 #include "cron.h"
 #include "hold.h"
-#include "link.h"
-#include "mode.h"
+#include "../common/link.h"
+#include "../common/mode.h"
 
 #define LEASED_CGROUPS_PATH RUN_DIRECTORY "/leased-cgroups"
 #define CGROUP_MOUNT "/sys/fs/cgroup" /* HTCondor knows no other */

@@ -68,7 +68,9 @@ ADS = st.builds(
 @pytest.fixture(scope="module")
 def daemon(scratch):
     """It builds the program too."""
-    sources = {each.name: each.read_text() for each in TESTS.parent.glob("hooks/htcondor/*.[ch]")}
+    hooks = TESTS.parent / "hooks"
+    found = (*hooks.glob("htcondor/*.[ch]"), *hooks.glob("common/*.[ch]"))
+    sources = {each.relative_to(hooks): each.read_text() for each in found}
     for old, new in MOVED.items():
         assert any(old in text for text in sources.values())
         sources = {name: text.replace(old, new) for name, text in sources.items()}

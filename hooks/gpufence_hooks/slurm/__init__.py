@@ -14,7 +14,8 @@ HOOKS = {
     "TaskProlog": "gpufence-slurm-taskprolog",
     "HealthCheckProgram": "gpufence-slurm-healthcheck",
 }
-# One file for each lease, named JOB@SCOPE after its cgroup. TaskProlog has its own copy of this.
+FULL_HOOK = "gpufence-slurm-hook"  # what Prolog and Epilog, which are C, leave to Python
+# One file for each lease, named JOB@SCOPE after its cgroup. hooks/slurm has copies of these paths.
 NUMBERINGS = Path("/run/gpufence/slurm")
 # One file for each node, with the names of the GRES other than gpu that hold a fenced device.
 OTHER_GRES = Path("/run/gpufence/slurm-gres")

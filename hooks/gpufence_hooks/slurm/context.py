@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,9 +51,16 @@ class Context:
         self.drains = Drains(self.slurm, node)
         self.refusals = Refusals(self.slurm, node)
 
-    def ask(self, operation: str, patience: float, **fields: object) -> dict[str, Any]:
+    def ask(
+        self,
+        operation: str,
+        patience: float,
+        asked_on: socket.socket | None = None,
+        /,
+        **fields: object,
+    ) -> dict[str, Any]:
         fields.update(node=self.node, conf=str(self.slurm.conf or ""))
-        return link.ask(operation, patience, self.waits_until, **fields)
+        return link.ask(operation, patience, self.waits_until, asked_on, **fields)
 
     def site_programs(self) -> list[str]:
         with saying_errors():

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import socket
 import time
 from typing import Any
 
@@ -19,7 +20,8 @@ _ORDER_SECONDS = 1  # for the controller's order to reach slurmd before Prolog e
 class JobHook:
     """Prolog or Epilog, for the job that its environment names."""
 
-    def __init__(self, hook: Context) -> None:
+    def __init__(self, hook: Context, asked_on: socket.socket | None) -> None:
+        self._asked_on = asked_on  # the first request has been sent there already
         self._hook = hook
         self._job_id = os.environ["SLURM_JOB_ID"]
         self._sluid = os.environ.get("SLURM_JOB_SLUID", "")
@@ -110,4 +112,5 @@ class JobHook:
 
     def _ask(self, operation: str, has_gpus: bool, **fields: object) -> dict[str, Any]:
         fields.update(job_id=self._job_id, sluid=self._sluid, positions=self._positions)
-        return self._hook.ask(operation, _PATIENCE_SECONDS if has_gpus else 0, **fields)
+        asked_on, self._asked_on = self._asked_on, None
+        return self._hook.ask(operation, _PATIENCE_SECONDS if has_gpus else 0, asked_on, **fields)

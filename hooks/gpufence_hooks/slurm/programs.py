@@ -1,6 +1,7 @@
 """The entry points of Prolog, Epilog and the health check."""
 
 import os
+import socket
 import sys
 
 from . import health
@@ -9,18 +10,27 @@ from .context import Context, saying_errors
 from .jobs import JobHook
 
 
-def prolog() -> int:
+def prolog_or_epilog() -> int:
+    """hooks/slurm/front.c gives its own name, and a connection on which it has asked, or -1."""
+    is_epilog, given = sys.argv[1:2] == ["epilog"], "".join(sys.argv[2:])
+    asked_on = socket.socket(fileno=int(given)) if given.isdecimal() else None
+    if asked_on or given == "-1":
+        del sys.argv[1:]
+    return _epilog(asked_on) if is_epilog else _prolog(asked_on)
+
+
+def _prolog(asked_on: socket.socket | None) -> int:
     has_gpus = bool(os.environ.get("SLURM_JOB_GPUS"))
     hook = _context("Prolog", "SLURM_JOB_ID", *["SLURM_JOB_UID"] * has_gpus)
-    job = JobHook(hook)
+    job = JobHook(hook, asked_on)
     if not job.begin():
         return 1
     return 0 if job.is_called_off else _run_site_programs(hook)
 
 
-def epilog() -> int:
+def _epilog(asked_on: socket.socket | None) -> int:
     hook = _context("Epilog", "SLURM_JOB_ID")
-    JobHook(hook).end()
+    JobHook(hook, asked_on).end()
     return _run_site_programs(hook)
 
 

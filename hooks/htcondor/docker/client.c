@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #include "../ask.h"
-#include "../link.h"
+#include "../../common/link.h"
 
 #define LAST_GOOD_PATH "/var/lib/gpufence/htcondor-docker"
 #define USUAL_CLIENT "/usr/bin/docker"

@@ -12,8 +12,8 @@
 #include <unistd.h>
 
 #include "../ask.h"
-#include "../link.h"
-#include "../mode.h"
+#include "../../common/link.h"
+#include "../../common/mode.h"
 #include "client.h"
 #include "options.h"
 

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from gpufence_hooks.slurm import HOOKS, SlurmError, slurmd
+from gpufence_hooks.slurm import FULL_HOOK, HOOKS, SlurmError, slurmd
 from gpufence_hooks.slurm.chain import site_programs
 from gpufence_hooks.slurm.conf import Conf
 from gpufence_hooks.slurm.health import check_now
@@ -28,7 +28,7 @@ class SlurmAdmin(Admin):
     name = NAME
     title = "Slurm"
     reconfigure_command = "scontrol reconfigure"
-    hook_files = tuple(HOOKS.values())
+    hook_files = (*HOOKS.values(), FULL_HOOK)
 
     async def read_records(self, hierarchy: Hierarchy, gpus: Sequence[Gpu]) -> Records:
         records = Records()
@@ -84,6 +84,8 @@ class SlurmAdmin(Admin):
         return any("gpufence" in line or "*" in line for key in HOOKS for line in conf.all(key))
 
     def stand_in(self, hook: Path) -> str:
+        if hook.name == FULL_HOOK:  # only the real hooks run it
+            return STAND_IN_HEADER
         [key] = (key for key, name in HOOKS.items() if name == hook.name)
         if key == "TaskProlog":
             return hook.read_text()  # it needs nothing of ours

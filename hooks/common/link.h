@@ -1,4 +1,4 @@
-/* The wrapper's end of the daemon's socket, and the files that speak while the daemon cannot. */
+/* A hook's end of the daemon's socket, and the files that speak while the daemon cannot. */
 #ifndef GPUFENCE_LINK_H
 #define GPUFENCE_LINK_H
 

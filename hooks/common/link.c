@@ -49,7 +49,7 @@ int link_request(struct link *link, const char *operation, const char *fields)
 {
 	const struct sockaddr_un address = { .sun_family = AF_UNIX, .sun_path = SOCKET_PATH };
 	const struct timeval timeout = { .tv_sec = 1 };
-	char request[128];
+	char request[8192];
 
 	snprintf(request, sizeof(request), "{\"version\": 1, \"op\": \"%s\"%s}\n", operation,
 		 fields);
