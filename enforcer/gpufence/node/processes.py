@@ -145,6 +145,13 @@ def children(process: ProcessId) -> list[ProcessId]:
     return [child for child in found if child]
 
 
+def child_pids(process: ProcessId) -> set[int]:
+    """Quick, but it can miss some: those of other threads, or all on a kernel without that file."""
+    with contextlib.suppress(OSError):
+        return set(map(int, files.read(f"/proc/{process.pid}/task/{process.pid}/children").split()))
+    return set()
+
+
 def node_memory_in_use() -> int:
     import psutil
 

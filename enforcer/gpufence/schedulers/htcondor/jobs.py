@@ -158,7 +158,7 @@ class HtcondorJobs(Jobs):
         startd = self.startd_of(job.owner)
         if startd is None:
             raise RefusedError(f"the starter of {job.slot} has exited")
-        slots = await startd.slot_ads(job.slot)
+        slots = await startd.ads_for_new_job(job.owner, job.slot)
         if ads.find_slot(slots, job.slot) is None:
             raise RefusedError(f"the startd lists no slot named {job.slot}")
         ad = await _own_ad(job.owner, job.slot, startd, slots)

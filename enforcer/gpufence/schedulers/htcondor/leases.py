@@ -18,6 +18,7 @@ from . import NAME, docker, starters
 from .advertiser import StartdAdvertiser
 from .awaited import AwaitedWrappers
 from .jobs import HtcondorJobs
+from .successors import Successors
 
 
 class HtcondorLeases:
@@ -31,6 +32,7 @@ class HtcondorLeases:
         self._ledger = daemon.state.ledger
         self._advertiser = advertiser
         self._last_driver = ""
+        self._successors = Successors()
         self._locks: weakref.WeakValueDictionary[ProcessId, asyncio.Lock]
         self._locks = weakref.WeakValueDictionary()
 
@@ -40,7 +42,10 @@ class HtcondorLeases:
         uid = processes.credentials(caller).uids[0]
         async with self._request(caller, owner, uid) as about:
             job = await in_thread(self._jobs.job_of, caller)
-            return await self._lease(job, caller, uid, about)
+            lease = await self._lease(job, caller, uid, about)
+        if owner and lease.gpus and (startd := self._jobs.startd_of(owner)):
+            self._successors.expect_after(owner, startd)
+        return lease
 
     async def fence_container(self, caller: ProcessId, driver: str) -> tuple[Lease, docker.Parent]:
         """Leases a new cgroup, for the container that a starter's Docker client is to create."""

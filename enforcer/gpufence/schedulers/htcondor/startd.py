@@ -1,5 +1,6 @@
 """Talks to the local startd. The collector's copy of its slots is too old to trust."""
 
+import asyncio
 import contextlib
 import itertools
 import json
@@ -7,6 +8,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from typing import NamedTuple
 
 from gpufence_hooks.tools import run
 
@@ -14,8 +16,19 @@ from ...coalesce import SharedCall
 from ...errors import SchedulerError, describe
 from ...model import ProcessId
 from ...node import processes
+from ...timeouts import dismiss, now
 from .. import tools
-from .ads import Ad
+from .ads import Ad, find_slot
+
+_FRESH_SECONDS = 0.5
+
+
+class _Ahead(NamedTuple):
+    """A query that began before any wrapper asked."""
+
+    starters: set[int]  # the pids of those that the startd had begun by then
+    expires: float
+    slots: "asyncio.Task[list[Ad]]"
 
 
 class Startd:
@@ -27,6 +40,7 @@ class Startd:
         self._address_file: Path | None = None
         self._wanted_slots: set[str] = set()
         self._queries = SharedCall(self._query)
+        self._ahead: _Ahead | None = None
         # A tarball install is on no PATH, and has its configuration wherever the startd was told.
         program = processes.root_program(process)
         self._tool_directories = [program.parent, program.parent.parent / "bin"] if program else []
@@ -39,6 +53,24 @@ class Startd:
         """Returns the ads of at least those slots, and of every slot that has GPUs."""
         self._wanted_slots.update(slots)
         return await self._queries.result()
+
+    def ask_ahead(self) -> None:
+        """Begins a query, for a starter that has just been forked."""
+        if starters := processes.child_pids(self.process):
+            slots = asyncio.create_task(self.slot_ads())
+            slots.add_done_callback(dismiss)
+            self._ahead = _Ahead(starters, now() + _FRESH_SECONDS, slots)
+
+    async def ads_for_new_job(self, starter: ProcessId, slot: str) -> list[Ad]:
+        """Like slot_ads, but a query will do that has only just begun, and after the starter."""
+        ahead = self._ahead
+        is_usable = ahead and starter.pid in ahead.starters and now() < ahead.expires
+        if ahead and is_usable and not (ahead.slots.done() and ahead.slots.exception()):
+            ahead.starters.remove(starter.pid)  # whoever asks again is to hear the latest
+            slots = await asyncio.shield(ahead.slots)
+            if (find_slot(slots, slot) or {}).get("activity") == "Busy":
+                return slots
+        return await self.slot_ads(slot)
 
     async def _query(self) -> list[Ad]:
         slots, self._wanted_slots = sorted(self._wanted_slots), set()
