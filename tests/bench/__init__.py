@@ -1,12 +1,13 @@
 """Benchmarks. Each sets gpufence beside its alternative in one run, taking turns."""
 
+import itertools
 import math
 import statistics
 import time
 from typing import NamedTuple
 
-NAMES = ["opens", "jobs", "leases", "handovers", "scans", "hooks", "verify", "floods", "rest"]
-NAMES += ["trails"]
+NAMES = ["opens", "jobs", "slurm", "docker", "leases", "handovers", "scans", "hooks", "verify"]
+NAMES += ["floods", "rest", "trails"]
 
 
 class Row(NamedTuple):
@@ -38,6 +39,17 @@ def seconds_for(work, *arguments):
 def ratio(ours, theirs):
     """The median over the rounds."""
     return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
+def gap_between(starts):
+    """From one job's start to the next's."""
+    return statistics.median(b - a for a, b in itertools.pairwise(sorted(map(float, starts))))
+
+
+def job_row(what, gaps, whose, target):
+    factor = ratio(gaps["fenced"], gaps["native"])
+    measured = f"{times(factor)} of {whose} {ms(statistics.median(gaps['native']))} each"
+    return Row(what, measured, f"at most {times(target)}", factor <= target)
 
 
 def percentile(figures, share):

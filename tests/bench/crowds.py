@@ -23,7 +23,7 @@ def crowded_pool(hardware, ids, jobs):
 
 
 class Batch:
-    def __init__(self, pool, count, gpus, executable, arguments=""):
+    def __init__(self, pool, count, gpus, executable, arguments="", extra=""):
         self._pool, self._count = pool, count
         self._directory = f"{POOL}/jobs/batch{next(_batches)}"
         description = f"""
@@ -33,6 +33,7 @@ class Batch:
             should_transfer_files = NO
             output = out.$(Process)
             {f"request_gpus = {gpus}" if gpus else ""}
+            {extra}
             queue {count}
         """
         pool.output("install", "-d", "-o", "alice", self._directory)

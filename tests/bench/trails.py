@@ -11,11 +11,10 @@ from gpufence import trail
 from gpufence.gpu import Gpu
 from gpufence.model import Cgroup, Lease
 from gpufence.names import Names
-from support.node import GPUFENCE, TESTS, Node
+from support.node import GPUFENCE, RELEASED, Node
 
 from . import Row, in_turns, ratio, scaled, seconds_for, times
 
-RELEASED = str(TESTS.parent / "build/released/venv/bin/gpufence")
 MEGABYTE = 1 << 20
 BEGINS = 1772323200
 GPUS = [
