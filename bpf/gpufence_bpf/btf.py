@@ -63,7 +63,10 @@ class Btf:
         self._words = self._records[: types_size // 4 * 4].cast("I")
         # In words: type id n is at n - 1, and the first unread one is last.
         self._starts = array("I", [0])
-        self._ids: dict[int, dict[bytes, int]] = {_STRUCT: {}, _FUNCTION: {}}  # by kind and name
+        # For each kind, its types' ids and the offsets of their names. Nor is there an object for
+        # each type, for the same reason.
+        self._named = {kind: (array("I"), array("I")) for kind in (_STRUCT, _FUNCTION)}
+        self._ids: dict[tuple[int, str], int] = {}
 
     @classmethod
     def of_kernel(cls) -> "Btf":
@@ -97,10 +100,19 @@ class Btf:
         return self._id(_FUNCTION, name, f"function {name}")
 
     def _id(self, kind: int, name: str, wanted: str) -> int:
-        key = name.encode()
-        while key not in self._ids[kind]:
-            self._read_on(wanted)
-        return self._ids[kind][key]
+        if (kind, name) not in self._ids:
+            places, (ids, names), seen = set(self._places_of(name)), self._named[kind], 0
+            while not (used := places.intersection(names[seen:])):
+                seen = len(names)
+                self._read_on(wanted)
+            self._ids[kind, name] = ids[min(map(names.index, used))]
+        return self._ids[kind, name]
+
+    def _places_of(self, name: str) -> Iterator[int]:
+        """The offsets at which a type with this name can have it."""
+        text, at = f"{name}\0".encode(), self._names_start
+        while (at := self._data.find(text, at + 1, self._names_end)) >= 0:
+            yield at - self._names_start
 
     def _members(self, struct_id: int) -> Iterator[tuple[str, int]]:
         # Each type once: C allows no name twice in a struct, so only damage repeats one.
@@ -126,7 +138,7 @@ class Btf:
 
     def _read_on(self, wanted: str) -> None:
         """Reads the next few types, and raises if there are none. It is a plain loop, for speed."""
-        words, starts, ids, end = self._words, self._starts, self._ids, len(self._words)
+        words, starts, named, end = self._words, self._starts, self._named, len(self._words)
         at = starts[-1]
         if at + _TYPE_WORDS > end:
             raise BpfError(f"the kernel's BTF has no {wanted}")
@@ -139,8 +151,9 @@ class Btf:
             at += _TYPE_WORDS + (fixed + each * (info & 0xFFFF)) // 4
             if at > end:
                 raise BpfError("the kernel's BTF is cut short")
-            if kind in ids and words[start]:
-                ids[kind].setdefault(self._name(words[start]), len(starts))
+            if kind in named and words[start]:
+                named[kind][0].append(len(starts))
+                named[kind][1].append(words[start])
             starts.append(at)
 
     def _name(self, offset: int) -> bytes:

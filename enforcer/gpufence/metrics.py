@@ -21,7 +21,7 @@ from .findings import Outcome
 from .model import Miss, State
 from .protocol import Reply
 from .verify import guard_state
-from .version import UNKNOWN, VERSION
+from .version import VERSION
 
 _COUNTERS = {
     "leases": "Leases granted.",
@@ -113,7 +113,7 @@ def _can_lease(status: Reply) -> bool:
 def _info(status: Reply | None) -> Metric:
     labels = {
         "version": VERSION,
-        "daemon_version": status.get("daemon_version", UNKNOWN) if status else None,
+        "daemon_version": status.get("daemon_version", "unknown") if status else None,
         "node": status.get("node") if status else None,
     }
     meaning = "The versions of the command and of the running daemon, and the node's name."

@@ -1,11 +1,3 @@
-"""The version of the code that this process has loaded."""
+"""The version of this code. The packages take theirs from here."""
 
-from importlib import metadata
-
-UNKNOWN = "unknown"
-
-# Read on import, because an upgrade replaces the metadata under a running daemon.
-try:
-    VERSION = metadata.version("gpufence")
-except metadata.PackageNotFoundError:  # the files were copied, and not installed
-    VERSION = UNKNOWN
+VERSION = "0.1.0"
