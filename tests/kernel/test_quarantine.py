@@ -143,16 +143,39 @@ def test_a_bystanders_dead_mount_hangs_no_scan(node):
     assert node.states() == FREE and node.status()["warnings"] == []
 
 
-def test_a_hung_scan_stops_no_grant_and_a_failed_one_frees_no_gpu(node):
+def release_under_a_hung_scan(node):
     node.grant("a", "0")
     scanner = node.output("pgrep", "--parent", node.daemon.pid).strip()
     node.output("kill", "-STOP", scanner)
     release = node.start(GPUFENCE, "release", "a")
     until(lambda: node.states()[0] == "clearing", "the teardown")
+    return release, scanner
+
+
+def test_a_hung_scan_stops_no_grant_and_a_killed_one_is_repeated(node):
+    release, scanner = release_under_a_hung_scan(node)
     assert node.opens(cgroup=node.grant("b", "1")) == {3}
     node.output("kill", "-KILL", scanner)
-    assert f"for holders: the scanner, pid {scanner}, died of signal 9" in one_line(release.wait())
+    assert release.wait().returncode == 0 and node.states()[0] == "free"
+    assert "quarantines" not in node.status()["totals"]
+
+
+def test_a_scanner_that_keeps_dying_frees_no_gpu(node):
+    release, _ = release_under_a_hung_scan(node)
+    children = f"/proc/{node.daemon.pid}/task/{node.daemon.pid}/children"
+    script = f"while :; do read -r pids <{children}; kill -KILL $pids 2>&-; done"
+    killer = node.start("sh", "-c", script)
+    assert "died of signal 9" in one_line(release.wait())
+    killer.signal(signal.SIGKILL)
     until(lambda: node.states()[0] == "free", "a scan that works")
+
+
+def test_a_stop_during_a_scan_quarantines_nothing(node):
+    release_under_a_hung_scan(node)
+    assert node.stop_daemon(signal.SIGTERM).returncode == 0
+    node.start_daemon()
+    until(lambda: node.states() == FREE, "the teardown's end")
+    assert "quarantine" not in [each["event"] for each in node.log()]
 
 
 @pytest.mark.parametrize("user", ["alice", None])

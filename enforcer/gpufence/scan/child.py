@@ -21,6 +21,10 @@ _LOOKS_PER_STALL = 4
 _MAX_ANSWER_BYTES = 1 << 28
 
 
+class _DiedError(ValueError):
+    pass
+
+
 class ScannerChild:
     """Runs scans in one long-lived child: starting Python takes longer than a handover should."""
 
@@ -28,24 +32,35 @@ class ScannerChild:
         self.cpu_seconds = 0.0  # of the last scan
         self.method: str | None = None  # in words, once there has been a scan
         self._child: asyncio.subprocess.Process | None = None
+        self._is_stopped = False
 
     async def scan(self, gpus: Iterable[Gpu], also: Iterable[Device] = ()) -> list[Holder]:
-        """Takes as long as it needs, and fails only if the child stands still."""
+        """Takes as long as it needs, and fails only if the child stands still or keeps dying."""
         devices = sorted({device for gpu in gpus for device in gpu.devices}.union(also))
         try:
-            line = await self._ask(json.dumps(devices))
+            try:
+                line = await self._ask(json.dumps(devices))
+            except _DiedError:  # one stray signal must quarantine no GPU
+                line = await self._ask(json.dumps(devices))
             holders, self.cpu_seconds, self.method = await in_thread(_decode, line)
             return holders
         except (OSError, ValueError) as error:
             cause = describe(error)
-        await self.stop()
+        await self._end_child()
         raise NodeError(f"the node could not be scanned for holders: {cause}")
 
     async def stop(self) -> None:
+        """For good. A scan that is cut short has not failed, so it waits until it is cancelled."""
+        self._is_stopped = True
+        await self._end_child()
+
+    async def _end_child(self) -> None:
         child, self._child = self._child, None
         await workers.stop(child)
 
     async def _ask(self, request: str) -> bytes:
+        if self._is_stopped:
+            await asyncio.Event().wait()
         if self._child is None or self._child.returncode is not None:
             self._child = await workers.start(
                 "gpufence.scan.worker", longest_line=_MAX_ANSWER_BYTES
@@ -61,7 +76,8 @@ class ScannerChild:
             answer.cancel()
         if not answer.result():
             await workers.await_exit(child)
-            raise ValueError(f"the scanner, pid {child.pid}, {_how_it_ended(child.returncode)}")
+            self._child = None
+            raise _DiedError(f"the scanner, pid {child.pid}, {_how_it_ended(child.returncode)}")
         return answer.result()
 
 
