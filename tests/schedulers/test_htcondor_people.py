@@ -38,7 +38,8 @@ def shared_pool(version):
 def test_cases_65_and_66_two_users_jobs_with_one_id(pool):
     ask = ("condor_status", "-schedd", "-af", "Name")
     until(lambda: "second@" in pool.tool(*ask), "the second schedd")
-    first = pool.submit("pause 1", extra=f"{WRITABLE}\naccounting_group = physics.lhc").paused()
+    account = "accounting_group = physics.lhc\naccounting_group_user = run.3"
+    first = pool.submit("pause 1", extra=f"{WRITABLE}\n{account}").paused()
     second = pool.submit("pause 1", "bob", extra=WRITABLE, schedd="second@localhost").paused()
     assert first.id == second.id == "1.0"
     leases = sorted(pool.leases().values(), key=lambda each: each["submitter"])

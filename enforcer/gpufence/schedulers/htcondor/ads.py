@@ -100,6 +100,8 @@ def names_in(ad: Ad) -> Names:
     suffix = f".{str(submitter).partition('@')[0]}"
     group = account.removesuffix(suffix) if account.endswith(suffix) else account.rpartition(".")[0]
     group = group or (account if f".{account}" != suffix else "")  # a group with no user
+    if (stated := ad.get("acctgroup")) and account.startswith(f"{stated}."):
+        group = str(stated)  # or else the site has replaced the user's choice
     return Names.of(submitter=submitter, group=group, global_id=ad.get("globaljobid"))
 
 

@@ -213,6 +213,7 @@ def configuration(wrapper: Path, site: Settings) -> str:
         _wrapper_lines(wrapper, site),
         _docker_lines(wrapper, site),
         _cron_lines(wrapper, site),
+        _group_lines(site),
         _start_lines(site),
         _hold_lines(site),
         _offline_lines(),
@@ -247,6 +248,14 @@ def _docker_lines(wrapper: Path, site: Settings) -> list[str]:
     )
     lines = [f"{name} = {wrapper.with_name(DOCKER_WRAPPER_FILE)}" for name in names]
     return lines and [comment, *lines]
+
+
+def _group_lines(site: Settings) -> list[str]:
+    return [
+        "# Shows in a slot's ad where its job's accounting group ends and the user's name begins.",
+        "GPUFENCE_JOB_ATTRS = AcctGroup",
+        *(f"{n} = $({n}) $(GPUFENCE_JOB_ATTRS)" for n in _names_of("STARTD_JOB_ATTRS", site)),
+    ]
 
 
 def _cron_lines(wrapper: Path, site: Settings) -> list[str]:
