@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 _PIECE_BYTES = 1 << 16
@@ -37,6 +37,10 @@ def changed_at(path: str) -> int:
         return os.stat(path).st_ctime_ns
     except OSError:
         return 0
+
+
+def change_times(paths: Iterable[str]) -> dict[str, int]:
+    return {path: changed_at(path) for path in paths}
 
 
 def have_changed(times: Mapping[str, int]) -> bool:

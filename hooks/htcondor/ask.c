@@ -4,9 +4,11 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <time.h>
 
@@ -17,6 +19,9 @@ enum {
 	SILENCE_SECONDS = 60, /* of a daemon that hangs */
 	RETRY_MILLISECONDS = 50,
 };
+
+static struct link to_daemon;
+static volatile sig_atomic_t is_asking, is_stopped;
 
 bool is_set(const char *value)
 {
@@ -36,12 +41,14 @@ bool has_work_to_lose(char *(*variable)(const char *name))
 /* One request and its reply. Returns 0, or why there was no reply. */
 static int exchange(const char *operation, const char *fields, char *reply, size_t size)
 {
-	static struct link link;
-	int error = link_request(&link, operation, fields);
+	int error = link_request(&to_daemon, operation, fields);
 
+	is_asking = true;
 	if (error == 0)
-		error = link_read_line(&link, SILENCE_SECONDS, reply, size);
-	link_close(&link);
+		error = is_stopped ? ECANCELED :
+				     link_read_line(&to_daemon, SILENCE_SECONDS, reply, size);
+	is_asking = false;
+	link_close(&to_daemon);
 	return error;
 }
 
@@ -56,13 +63,25 @@ bool ask_daemon(const char *operation, const char *fields, int patience_seconds,
 		bool is_needed = is_enforcing();
 
 		error = exchange(operation, fields, reply, size);
-		if (error == 0 || error == ETIMEDOUT || !is_needed || retries-- == 0)
+		if (error == 0 || error == ETIMEDOUT || is_stopped || !is_needed || retries-- == 0)
 			break;
 		nanosleep(&pause, NULL);
 	}
 	if (error != 0)
 		link_describe_failure(error, reply, size);
 	return error == 0;
+}
+
+void stop_asking(void)
+{
+	is_stopped = true;
+	if (is_asking)
+		shutdown(to_daemon.fd, SHUT_RDWR);
+}
+
+bool has_stopped_asking(void)
+{
+	return is_stopped;
 }
 
 /* A daemon that has not read the request, as when it is busy, refuses in JSON. */

@@ -27,6 +27,10 @@ bool has_work_to_lose(char *(*variable)(const char *name));
 bool ask_daemon(const char *operation, const char *fields, int patience_seconds, char *reply,
 		size_t size);
 
+/* Ends that wait. A signal handler may call it. */
+void stop_asking(void);
+bool has_stopped_asking(void);
+
 /* The reason in a reply that grants nothing. */
 const char *reason_in(char *reply);
 

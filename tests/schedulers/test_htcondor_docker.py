@@ -5,7 +5,8 @@ import contextlib
 import pytest
 
 from support.docker import CLIENT, EVERY_GPU, IMAGE, IN_DOCKER, ON_HTCONDOR, Docker
-from support.node import ALL, PROBE, opened, until
+from support.faults import Unkillable
+from support.node import ALL, GPUFENCE, HOOKS, PROBE, opened, until
 from support.pool import DISCOVERY, HOLD_A_GPU, POOL, Pool
 
 # So that HTCondor's own variable and devices go by host indices, which are wrong inside the fence.
@@ -14,6 +15,14 @@ SITE = f"""
     {DISCOVERY} -by-index
     ALLOW_PSLOT_PREEMPTION = true
     RANK = TARGET.Importance ?: 0
+    MachineMaxVacateTime = TARGET.Patience ?: 2
+"""
+# So that the daemon sees a refusal's container, which it must not take for a job with no hook.
+SLOW_REFUSAL = f"""
+    for word; do
+        case $word in --entrypoint=/.gpufence*) word=--entrypoint={HOOKS}/linger ;; esac
+        shift; set -- "$@" "$word"
+    done
 """
 
 
@@ -141,6 +150,43 @@ def test_a_running_job_outlives_an_edit_of_the_configuration(pool, edit):
         pool.sh(f"rm {POOL}/config.d/60-edit")
 
 
+def test_jobs_that_follow_each_other_share_a_reading_until_the_next_edit(pool):
+    def calls_of_a_job():
+        pool.write("/run/site/calls", "", 0o666)
+        assert (job := submit(pool).finished()).opened == [job.minors]
+        return [line.split()[0] for line in pool.read("/run/site/calls").splitlines()]
+
+    pool.sh(f"touch {POOL}/config.d/50-site")
+    assert "info" in calls_of_a_job() and "info" not in calls_of_a_job()
+    pool.write(
+        "/run/site/other", f'#!/bin/sh\necho other >>/run/site/calls; exec {CLIENT} "$@"', 0o755
+    )
+    pool.write(f"{POOL}/config.d/60-edit", "DOCKER = /run/site/other\n")
+    try:
+        calls = calls_of_a_job()
+        assert calls[calls.index("create") - 1] == "other"
+    finally:
+        pool.sh(f"rm {POOL}/config.d/60-edit")
+
+
+def test_a_job_that_is_vacated_while_it_waits_does_not_start(pool):
+    holder = Unkillable(pool, pool.grant("slow", "0,1,2,3"), "/dev/nvidia2")
+    pool.start(GPUFENCE, "release", "slow")
+    pool.write(f"{HOOKS}/linger", "#!/bin/sh\nsleep 4; exec /.gpufence-htcondor-docker\n", 0o755)
+    pool.write("/run/site/before", SLOW_REFUSAL)
+    try:
+        job = submit(pool, extra="+Patience = 600")
+        pool.await_waiter(job.id)
+        pool.tool("condor_vacate_job", job.never_again().id)
+        until(pool.docker.running, "the refusal's container")
+    finally:
+        holder.let_go()
+        pool.sh("rm /run/site/before")
+    job.await_text("log", "Job was evicted")
+    assert "evicted while it waited" in job.file("err") and "assigned=" not in job.file("out")
+    assert "Job was held" not in job.file("log") and pool.status()["warnings"] == []
+
+
 @contextlib.contextmanager
 def slow_create(pool):
     pool.write(
@@ -181,9 +227,11 @@ def test_an_engine_that_names_no_driver_makes_no_black_hole():
         pool.start_fenced()
         assert submit(pool).finished().opened != [set()]
         pool.write("/run/site/before", '[ "$1" != info ] || exit 1')
+        pool.sh("touch /run/docker.pid")  # as after a restart of the engine
         assert (job := submit(pool).finished()).opened == [job.minors]
         pool.stop_daemon()
         pool.start_daemon()
+        pool.sh("touch /run/docker.pid")
         submit(pool).refused("names no cgroup driver")
         pool.await_ad("GpufencePausedUsers", "alice@test")
 

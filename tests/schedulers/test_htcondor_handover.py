@@ -139,16 +139,17 @@ def test_a_suspended_job_keeps_its_gpus(version):
         assert job.resume().finished().opened == [ALL] and job.starts == 1
 
 
-def test_an_admins_preemption_touches_no_other_job(pool):
-    victim = pool.submit("trap 'exit 7' TERM; pause 1").paused()
+def test_an_admins_preemption_requeues_its_victim_and_touches_no_other_job(pool):
+    victim = pool.submit("trap 'echo saved; exit 0' TERM; pause 1").paused().never_again()
     others = [pool.submit("pause 1", "bob", gpus=gpus).paused() for gpus in (1, 0)]
     preempt = ("run", "--gpus", victim.value("assigned"), "--preempt")
     assert pool.output(GPUFENCE, *preempt, "sh", "-c", who_lives([victim])) == "alive=0\n"
-    victim.finished(7)
+    assert "Job terminated" not in victim.await_text("log", "Job was evicted").file("log")
+    assert "saved" in victim.file("out")
     assert [job.resume().finished().starts for job in others] == [1, 1]
 
 
-def test_a_job_that_is_preempted_between_two_runs_still_gets_its_sigterm(pool):
+def test_a_job_that_is_preempted_between_two_runs_is_requeued_too(pool):
     script = f"[ ! -e @DIRECTORY@/go-1 ] || exec sleep 600; {RESTARTS_ONCE}"
     job = pool.submit(script, gpus=4, extra=CHECKPOINTING).await_text("probes", "opened")
     with pool.stalled(pool.output("pgrep", "--newest", "condor_shadow").strip()):
@@ -157,7 +158,7 @@ def test_a_job_that_is_preempted_between_two_runs_still_gets_its_sigterm(pool):
         preemptor = pool.start(GPUFENCE, "run", "--name", "p", "--gpus", "0", "--preempt", "true")
         pool.await_waiter("p")
     assert preemptor.wait().returncode == 0
-    assert "signal 15" in job.await_text("log", "Job terminated").file("log")
+    assert "Job terminated" not in job.await_text("log", "Job was evicted").file("log")
 
 
 def test_a_restart_from_a_checkpoint_loses_its_gpus_to_no_waiter_and_no_quarantine(pool):

@@ -161,6 +161,9 @@ class FakeKernel:
     async def of_lease(self, lease):
         return [each for each, holder in self.running.items() if lease.covers(holder.cgroup)]
 
+    async def send_back(self, lease):
+        return False
+
     async def ask_to_exit(self, victims):
         for process in victims:
             self._signal(process, "TERM", None)

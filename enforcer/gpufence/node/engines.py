@@ -18,7 +18,7 @@ from ..config import IMAGE_PREFIX
 from ..model import ProcessId
 from . import containers, processes
 
-_DOCKER_PID = "/run/docker.pid"
+DOCKER_PID = "/run/docker.pid"
 _DOCKER_SETTINGS = "/etc/docker/daemon.json"
 _DOCKER_ROOTS = ("/var/lib/docker", "/var/snap/docker/common/var-lib-docker")
 _PODMAN_SETTINGS = "/etc/containers/storage.conf"
@@ -86,7 +86,7 @@ class Engines:
         podman_root = _podman_root()
         of_podman = list(podman_root.glob("*-containers"))
         # An engine's first run makes its root, and dockerd may name that only as it starts.
-        starts = map(_nearest_folder, (*self._docker_roots, podman_root, Path(_DOCKER_PID)))
+        starts = map(_nearest_folder, (*self._docker_roots, podman_root, Path(DOCKER_PID)))
         self.folders = {*lists, *of_docker, *of_podman, *starts}
         paths = [folder / "config.v2.json" for folder in of_docker]
         paths += (path for folder in of_podman for path in folder.glob("*containers.json"))
@@ -130,7 +130,7 @@ def _of_podman(records: list[dict[str, Any]]) -> Iterator[Container]:
 
 def dockerd() -> ProcessId | None:
     with contextlib.suppress(OSError, ValueError):
-        process = processes.identify(int(files.read(_DOCKER_PID)))
+        process = processes.identify(int(files.read(DOCKER_PID)))
         return process if process and processes.command_name(process) == "dockerd" else None
     return None
 

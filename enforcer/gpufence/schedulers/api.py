@@ -113,6 +113,10 @@ class Jobs(Protocol):
         """Kills a job's processes and no others. Returns those that have yet to die."""
         return kill_all(self.hierarchy, cgroup)
 
+    async def send_back(self, lease: Lease) -> bool:
+        """Has the scheduler ask a job to exit, and requeue it. Returns whether it will."""
+        return False
+
     def runs_container(self, name: str) -> bool:
         """Whether its name shows a container to be a job's, which no exemption is meant for."""
         return False

@@ -12,8 +12,10 @@
 
 #include "../ask.h"
 #include "../../common/link.h"
+#include "recent.h"
 
 #define LAST_GOOD_PATH "/var/lib/gpufence/htcondor-docker"
+#define RECENT_PATH RUN_DIRECTORY "/htcondor-docker"
 #define USUAL_CLIENT "/usr/bin/docker"
 
 enum { OUTPUT_SIZE = 65536 };
@@ -67,6 +69,19 @@ static char *local_name_of_parent(void)
 	return found;
 }
 
+/* What the daemon has just read for another job of this startd and slot type, or NULL. */
+static struct recent *recent_settings(void)
+{
+	static struct recent recent;
+	const char *name = local_name_of_parent();
+	char path[64], startd[32], starter[256];
+
+	snprintf(path, sizeof(path), "/proc/%d/status", getppid());
+	find_line(path, "PPid:\t", startd, sizeof(startd));
+	snprintf(starter, sizeof(starter), "%s %s", startd, name != NULL ? name : "");
+	return read_recent(RECENT_PATH, starter, &recent) ? &recent : NULL;
+}
+
 /*
  * DOCKER can have no arguments, so the site's own value is read from the configuration, without
  * gpufence's lines. A starter reads its configuration only once, so its job must outlive a later
@@ -77,8 +92,11 @@ static char *find_client(const char *command)
 	static char output[OUTPUT_SIZE], last_good[PATH_MAX];
 	char *name = local_name_of_parent(), *last_line;
 	char *words[] = { "condor_config_val", "-subsystem", "STARTER", "DOCKER", NULL, NULL, NULL };
+	struct recent *recent = recent_settings();
 	size_t length;
 
+	if (recent != NULL)
+		return strdup(recent->client);
 	if (name != NULL) {
 		words[3] = "-local-name";
 		words[4] = name;
@@ -117,8 +135,8 @@ static char **command_line(char **words, char **first)
 	char **line = calloc(count + 3, sizeof(*line)), *program;
 
 	program = client = client != NULL ? client : find_client(*words != NULL ? *words : "");
-	if (line == NULL)
-		fail(EXIT_CANNOT_RUN, program, strerror(errno));
+	if (line == NULL || program == NULL)
+		fail(EXIT_CANNOT_RUN, DOCKER_WRAPPER, strerror(errno));
 	if (strcmp(basename(program), DOCKER_WRAPPER) == 0)
 		fail(EXIT_CANNOT_RUN, "DOCKER names this wrapper outside gpufence's lines",
 		     "delete that line, and run: gpufence integrate htcondor --write");
@@ -151,7 +169,10 @@ const char *ask_cgroup_driver(void)
 {
 	static char output[OUTPUT_SIZE];
 	char *words[] = { "info", NULL };
+	const struct recent *recent = recent_settings();
 
+	if (recent != NULL)
+		return recent->driver;
 	if (read_output(command_line(words, words + 1), NULL, output, sizeof(output)) != 0)
 		return NULL;
 	if (strstr(output, "Cgroup Driver: systemd") || strstr(output, "cgroupManager: systemd"))

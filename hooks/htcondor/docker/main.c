@@ -15,6 +15,7 @@
 #include "../../common/link.h"
 #include "../../common/mode.h"
 #include "client.h"
+#include "eviction.h"
 #include "options.h"
 
 #define PATH_IN_CONTAINER "/." DOCKER_WRAPPER
@@ -80,11 +81,15 @@ static void create_with_gpus(char **words)
 	const char *driver = ask_cgroup_driver();
 	int patience_seconds = has_work_to_lose(job_variable) ? OUTAGE_SECONDS : RESTART_SECONDS;
 	char fields[64];
+	bool is_answered;
 
 	/* Even with no driver: the daemon may know it, and else keeps the job from coming back. */
 	snprintf(fields, sizeof(fields), ", \"driver\": \"%s\"", driver != NULL ? driver : "");
-	if (ask_daemon("fence-htcondor-container", fields, patience_seconds, reply, sizeof(reply)) &&
-	    after_prefix(reply, "options ") != NULL)
+	is_answered = ask_daemon("fence-htcondor-container", fields, patience_seconds, reply,
+				 sizeof(reply));
+	if (has_stopped_asking() && is_enforcing())
+		create_to_refuse(words, "it was evicted while it waited for its GPUs");
+	if (is_answered && after_prefix(reply, "options ") != NULL)
 		create_in_lease(words, reply + strlen("options "));
 	if (is_enforcing())
 		create_to_refuse(words, reason_in(reply));
@@ -107,8 +112,11 @@ int main(int argc, char **argv)
 	if (reason != NULL)
 		refuse(CANNOT_FENCE, reason);
 	options = argv + (argc > 1 ? 2 : argc);
+	stop_asking_if_evicted();
 	if (strcmp(command, "create") == 0 && slot_has_gpus() && !is_off())
 		create_with_gpus(argv + 1);
+	else if (strcmp(command, "kill") == 0)
+		pass_eviction_on();
 	else if (strcmp(command, "exec") == 0)
 		keep_containers_gpu_lists();
 	run_client(argv + (argc > 0), nothing);

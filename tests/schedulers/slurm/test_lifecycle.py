@@ -194,3 +194,13 @@ def test_running_jobs_are_adopted_and_lose_nothing(cluster, n1):
     assert plain.resume().finished().reports == [(set(), "unset")]
     old.resume(2).finished()
     cluster.await_idle()
+
+
+@pytest.mark.parametrize("option", ["--requeue", "--no-requeue"])
+def test_an_admins_preemption_requeues_a_job_that_allows_it(cluster, n1, option):
+    cluster.set_up().launch()
+    script = "trap 'echo saved; exit 0' TERM; pause 1"
+    victim = cluster.submit(script, "--gres=gpu:4", "--nodelist=n1", option).paused()
+    n1.output(GPUFENCE, "run", "--gpus", "0", "--preempt", "true")
+    victim.await_state("PENDING" if option == "--requeue" else "COMPLETED")
+    assert "saved" in victim.output

@@ -1,4 +1,4 @@
-"""Tells the victims of `--preempt` to go. A scheduler signals its own victims."""
+"""Tells the victims of `--preempt` to go, and cuts their grace short once they have gone."""
 
 import asyncio
 
@@ -13,7 +13,7 @@ _START_POLL_SECONDS = 0.05
 
 
 class Preemptions:
-    """Sends each victim SIGTERM, and cuts its grace short once it has gone."""
+    """Has each victim's scheduler evict it, or sends it SIGTERM if that cannot be done."""
 
     def __init__(self, state: LeaseState, processes: JobProcesses) -> None:
         self._state = state
@@ -36,10 +36,11 @@ class Preemptions:
             self._tasks[key] = in_background(self._evict(victims[key], key[0]))
 
     async def _evict(self, victim: Lease, waiter: Waiter) -> None:
+        is_told = await self._processes.send_back(victim)
         # Its owner may be about to start it.
         while not (running := await self._running(victim)) and victim.owner:
             await asyncio.sleep(_START_POLL_SECONDS)
-        if waiter in self._ledger.waiters:
+        if waiter in self._ledger.waiters and not is_told:
             await self._processes.ask_to_exit(running)
         while running := await self._running(victim):
             await self._processes.all_exits_of(running)

@@ -7,14 +7,16 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from ...background import in_thread
+from ...errors import SchedulerError
 from ...model import Cgroup, Lease, ProcessId
 from ...node import exits, processes
 from ...node.cgroups import Hierarchy
 from ...node.members import find_daemon, kill_all, members
 from ...schedulers.api import Jobs
-from ...timeouts import Backoff
+from ...timeouts import Backoff, wait_for
 
 _MOST_NAMED = 8
+_SEND_BACK_SECONDS = 5  # of the grace period
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.001, 0.1
 
 log = logging.getLogger(__name__)
@@ -69,6 +71,15 @@ class JobProcesses:
 
     async def of_lease(self, lease: Lease) -> list[ProcessId]:
         return await in_thread(self._of_lease, lease) if self.is_populated(lease) else []
+
+    async def send_back(self, lease: Lease) -> bool:
+        """Whether the job's scheduler has taken on evicting it, and so will requeue it."""
+        jobs = self._schedulers.get(lease.origin)
+        try:
+            return jobs is not None and await wait_for(jobs.send_back(lease), _SEND_BACK_SECONDS)
+        except (SchedulerError, asyncio.TimeoutError) as error:
+            log.warning("%s may not be requeued: %s", lease, str(error) or "no answer")
+            return False
 
     async def ask_to_exit(self, victims: Iterable[ProcessId]) -> None:
         def send() -> None:

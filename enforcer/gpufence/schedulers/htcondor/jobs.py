@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import re
+import signal
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -42,6 +43,11 @@ class HtcondorJobs(Jobs):
     def kill(self, lease: Lease, cgroup: Cgroup) -> list[ProcessId]:
         """Kills without cgroup.kill, since HTCondor can put the next job into the same cgroup."""
         return freeze_and_kill(self.hierarchy, cgroup, lambda found: self._later(found, lease))
+
+    async def send_back(self, lease: Lease) -> bool:
+        if lease.owner:
+            processes.kill(lease.owner, signal.SIGTERM)  # as the startd does to vacate a job
+        return lease.owner is not None
 
     def runs_container(self, name: str) -> bool:
         return bool(docker.CONTAINER_NAME.fullmatch(name))
@@ -145,12 +151,6 @@ class HtcondorJobs(Jobs):
         if process in self._startds or starters.is_startd(process):
             return self._startds.get(process) or self._startds.setdefault(process, Startd(process))
         return None
-
-    async def setting_for(self, starter: ProcessId, name: str) -> str:
-        """Reads a setting as that starter does."""
-        if (startd := self.startd_of(starter)) is None:
-            raise RefusedError(f"the starter, pid {starter.pid}, has exited")
-        return await startd.starters_setting(name, starter)
 
     async def assignment(self, job: Job) -> Callable[[Sequence[Gpu]], Assignment]:
         """Asks the startd, and returns a function that finds the job's GPUs among the node's."""

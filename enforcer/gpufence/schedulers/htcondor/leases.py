@@ -17,6 +17,7 @@ from ..services import Daemon
 from . import NAME, docker, starters
 from .advertiser import StartdAdvertiser
 from .awaited import AwaitedWrappers
+from .docker_client import DockerClient
 from .jobs import HtcondorJobs
 from .successors import Successors
 
@@ -32,6 +33,8 @@ class HtcondorLeases:
         self._ledger = daemon.state.ledger
         self._advertiser = advertiser
         self._last_driver = ""
+        self._refused: set[ProcessId] = set()  # starters, whose job will not run
+        self._docker_client = DockerClient()
         self._successors = Successors()
         self._locks: weakref.WeakValueDictionary[ProcessId, asyncio.Lock]
         self._locks = weakref.WeakValueDictionary()
@@ -42,10 +45,7 @@ class HtcondorLeases:
         uid = processes.credentials(caller).uids[0]
         async with self._request(caller, owner, uid) as about:
             job = await in_thread(self._jobs.job_of, caller)
-            lease = await self._lease(job, caller, uid, about)
-        if owner and lease.gpus and (startd := self._jobs.startd_of(owner)):
-            self._successors.expect_after(owner, startd)
-        return lease
+            return await self._lease(job, caller, uid, about)
 
     async def fence_container(self, caller: ProcessId, driver: str) -> tuple[Lease, docker.Parent]:
         """Leases a new cgroup, for the container that a starter's Docker client is to create."""
@@ -56,7 +56,9 @@ class HtcondorLeases:
             driver = self._last_driver = driver or self._last_driver
             if not driver:
                 raise RefusedError("the site's DOCKER names no cgroup driver when asked for `info`")
-            extra = await self._jobs.setting_for(starter, "DOCKER_EXTRA_ARGUMENTS")
+            if (startd := self._jobs.startd_of(starter)) is None:
+                raise RefusedError(f"the starter, pid {starter.pid}, has exited")
+            extra = await self._docker_client.extra_arguments(startd, starter, driver)
             parent = await in_thread(docker.parent_for, starter, slot, driver, extra)
             async with self._leases.making(parent.path):
                 cgroup = await in_thread(docker.make, self._jobs.hierarchy, parent)
@@ -78,12 +80,16 @@ class HtcondorLeases:
                     message = f"cannot fence the job of pid {caller.pid}: {describe(error)}"
                     really = self._daemon.state.enforcing
                     self._daemon.audit_log.refused(message, about, really, asker=uid)
+                    if really:
+                        self._refused = {owner, *filter(processes.is_alive, self._refused)}
                 if owner and processes.is_alive(caller) and not self._ledger.owned_by(owner):
                     await self._advertiser.note_refusal(owner, uid, error)
                 raise
         self.awaited_wrappers.remove(owner or caller)
         if lease := self._ledger.owned_by(owner or caller):
             self._advertiser.note_success(lease)
+            if owner and lease.gpus and (startd := self._jobs.startd_of(owner)):
+                self._successors.expect_after(owner, startd)
 
     async def lease_unasked(self, job: Job, uid: int, fences: bool, is_early: bool) -> Lease | None:
         """Leases a job whose wrapper has not asked. Returns its lease if that is new.
@@ -96,6 +102,8 @@ class HtcondorLeases:
             if lease := self._ledger.owned_by(job.owner):
                 await self._leases.attach(lease, job.cgroup, has_begun=True)
                 return None
+            if job.uid is not None and job.owner in self._refused:
+                return None  # its container only prints the refusal
             assignment = await self._assignment(job)
             if not assignment.gpus:
                 return None

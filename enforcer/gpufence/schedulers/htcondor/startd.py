@@ -103,7 +103,7 @@ class Startd:
 
     def _address(self) -> str:
         if self._address_file is None or not self._address_file.exists():
-            question = ("-subsystem", "STARTD", *_local_name(self.process), "STARTD_ADDRESS_FILE")
+            question = ("-subsystem", "STARTD", *local_name(self.process), "STARTD_ADDRESS_FILE")
             self._address_file = Path(self._run("condor_config_val", *question).strip())
         try:
             address = self._address_file.read_text(errors="replace").partition("\n")[0].strip()
@@ -117,7 +117,7 @@ class Startd:
         self, name: str, starter: ProcessId | None = None, **variables: str
     ) -> str:
         """Reads one setting as a starter does. It is empty if it is not defined."""
-        question = ("-subsystem", "STARTER", *(_local_name(starter) if starter else ()), name)
+        question = ("-subsystem", "STARTER", *(local_name(starter) if starter else ()), name)
         try:
             return (await self.run("condor_config_val", *question, **variables)).strip()
         except SchedulerError as error:
@@ -136,6 +136,6 @@ class Startd:
         return run(tool, arguments, self._environment | variables, tools.ANSWER_SECONDS)
 
 
-def _local_name(daemon: ProcessId) -> tuple[str, ...]:
+def local_name(daemon: ProcessId) -> tuple[str, ...]:
     pairs = itertools.pairwise(processes.command_line(daemon))
     return next((pair for pair in pairs if pair[0] == "-local-name"), ())

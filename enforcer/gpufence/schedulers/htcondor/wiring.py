@@ -1,7 +1,6 @@
 """Whether HTCondor's files give each new starter our wrapper. A starter reads them as it starts."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
@@ -30,7 +29,7 @@ class Wiring:
         config = configuration.Reader(startd.run)
         # Before the settings, so that an edit in between shows as a change at the next look.
         read = [*await config.sources(), *await config.directories()]
-        changes = await in_thread(_change_times, read)
+        changes = await in_thread(files.change_times, read)
         settings = await config.settings()
         base = settings.get("STARTER.BASE_CGROUP", settings.get("BASE_CGROUP", "htcondor"))
         own = PurePosixPath(processes.cgroup_path(startd.process))
@@ -47,7 +46,7 @@ class Wiring:
     async def unread(cls, last: "Wiring | None") -> "Wiring":
         """Stands in for a reading that fails, until a file changes again or a minute has passed."""
         last = last or cls(None, frozenset(), {})
-        changes = await in_thread(_change_times, last.changes)
+        changes = await in_thread(files.change_times, last.changes)
         return replace(last, changes=changes, expires=now() + _RETRY_SECONDS)
 
     async def is_outdated(self) -> bool:
@@ -57,8 +56,3 @@ class Wiring:
     def last_change(self) -> float:
         """When a file last changed, as a Unix time."""
         return max(self.changes.values(), default=0) / 1e9
-
-
-def _change_times(names: Iterable[str]) -> dict[str, int]:
-    """Returns each file's time of change. That can stall on a pool's file server."""
-    return {path: files.changed_at(path) for path in names}

@@ -47,6 +47,11 @@ class Record:
     shares: bool
 
     @property
+    def whole_name(self) -> str:
+        """With the other components, if it is one of a heterogeneous job."""
+        return self.own_name.partition("+")[0]
+
+    @property
     def known_as(self) -> Names:
         return Names.of(alias=self.own_name if self.own_name != self.id else None)
 
@@ -101,17 +106,22 @@ class Controller:
         text = await self._show("node", node, {})
         return _node_field(text, "Gres"), _node_field(text, "GresUsed")
 
-    async def send_back(self, job: Record, reason: str) -> None:
-        """Requeues a job, or else tells it why and cancels it, as Slurm does if Prolog fails."""
-        name = job.own_name.partition("+")[0]
+    async def requeue(self, job: Record) -> bool:
+        """False for a job that Slurm does not requeue, such as srun's."""
         try:
-            await self._run("scontrol", "requeue", name)
+            await self._run("scontrol", "requeue", job.whole_name)
         except SchedulerError as error:
             if not _CANNOT_BE_REQUEUED.search(str(error)):
                 raise
+            return False
+        return True
+
+    async def send_back(self, job: Record, reason: str) -> None:
+        """Requeues a job, or else tells it why and cancels it, as Slurm does if Prolog fails."""
+        if not await self.requeue(job):
             with contextlib.suppress(SchedulerError):
                 await self._run("scontrol", "notify", job.id, reason)
-            await self._run("scancel", name)
+            await self._run("scancel", job.whole_name)
 
     async def local_node(self) -> str:
         """Finds this host's node as slurmd does without -N. A dynamic one has the host's name."""

@@ -130,6 +130,12 @@ class SlurmJobs(Jobs):
     def kill(self, lease: Lease, cgroup: Cgroup) -> list[ProcessId]:
         return steps.kill_job(self.hierarchy, cgroup)
 
+    async def send_back(self, lease: Lease) -> bool:
+        node = await self.node_named(lease.slot)
+        controller = await self.controller(node)
+        record = await controller.job(lease.job_id) if lease.job_id else None
+        return bool(record and record.runs_on(node) and await controller.requeue(record))
+
     def is_job_cgroup(self, path: str) -> bool:
         return steps.is_job_cgroup(path)
 
