@@ -6,6 +6,12 @@ from collections import Counter
 
 from .jobs import MINORS
 
+# These may delay a job, and excuse nothing else.
+_HARMLESS = {
+    *("slow directory", "stalled log disk", "stalled driver", "large bystander"),
+    *("full log disk", "lost hook configuration", "hook killed", "scanner killed"),
+}
+
 
 class Violation(Exception):
     pass
@@ -15,6 +21,8 @@ class Books:
     def __init__(self):
         self.jobs = []  # from their request until nothing of them is left
         self.counts = Counter()
+        self.strays = {}  # the GPUs of each process that has left its lease, by its pid
+        self.orphaned_until = {}  # by GPU: when the last job went that had outlived its ledger
         self.violation = asyncio.get_running_loop().create_future()
         self._faults = Counter()
         self._fault_ended_at = {}
@@ -26,7 +34,7 @@ class Books:
     def enter(self, job):
         for other in self.jobs:
             is_contested = not set(job.gpus).isdisjoint(other.gpus)
-            if is_contested or job.cgroup == other.cgroup:
+            if (is_contested or job.cgroup == other.cgroup) and not other.is_only_clearing():
                 job.has_rival = other.has_rival = True
             for one, victim in ((job, other), (other, job)) if is_contested else ():
                 victim.may_be_ended |= one.preempts and not one.is_answered.is_set()
@@ -46,6 +54,9 @@ class Books:
     def faults_since(self, moment):
         ended = (name for name, at in self._fault_ended_at.items() if at >= moment)
         return {*+self._faults, *ended}
+
+    def failures_since(self, moment):
+        return self.faults_since(moment) - _HARMLESS
 
 
 async def until(condition, what, seconds=120):

@@ -14,20 +14,18 @@ from support.agent import COMPLAINTS
 from support.node import GPUFENCE
 from support.usage import usage_of
 
-from . import leftovers
+from . import boots, leftovers
 from .books import Books, Violation, until
-from .faults import Faults, make_room_scarce
-from .jobs import Job, entering, folder
-from .lives import STRAYS, Lives
-from .origins import SCOPE
+from .faults import Faults
+from .harm import Harm
+from .jobs import MINORS, Job, entering
+from .lives import Lives
 from .service import LOG, Service, insist
 
 SLOTS = 10
-LEASES_BETWEEN_FAULTS = 25
+LEASES_BETWEEN_FAULTS = 18
+LEASES_BETWEEN_BOOTS = 1000
 MOST_GROWTH_MEGABYTES = 3
-
-# Beside the leases, above them, and with a name that theirs begin with.
-_BYSTANDERS = ["/jobs", "/jobs/slot", "/htcondor", SCOPE, "/user.slice/session.scope", STRAYS]
 
 
 class Storm:
@@ -37,72 +35,110 @@ class Storm:
         self._seed = seed
         self._random = Random(seed)
         self._numbers = itertools.count(1)
-        self._tasks, self._bystanders = set(), []
-        self._lives = Lives(self.books)
+        self._jobs, self._troubles, self._bystanders = set(), set(), []
+        self._is_raging = False
+        self._harm = Harm(self.books)
         program = f"from storm.sabotage import main; main({sabotage!r})"
         self._service = Service([sys.executable, "-c", program, GPUFENCE, "daemon"])
-        self._faults = Faults(self.books, self._service, self._random)
+        self._lives = self._faults = None  # of this boot
 
     async def run(self, leases):
         """In the second half the daemon lives on, so that its growth would show."""
-        make_room_scarce()
-        for cgroup in _BYSTANDERS:
-            folder(cgroup).mkdir(parents=True, exist_ok=True)
-        await self._service.start()
-        for cgroup in _BYSTANDERS:
-            self._bystanders.append(bystander := Job(self.books, "bystander", self._random))
-            bystander.cgroup = cgroup
-            await bystander.start([*entering(cgroup, bystander.user), *bystander.command])
+        boots.make_disks_small()
+        self._in_background(self._harm.follow_quarantines(), set())
+        await self._boot()
         before = leftovers.stock(await insist("status"))
+        lifetimes = max(leases // 2 // LEASES_BETWEEN_BOOTS, 2)
+        for number in range(1, lifetimes + 1):
+            if self._service.is_released:
+                await self._rage(self.books.counts["leases"] + leases / 20 / lifetimes, [])
+                await self._faults.cause("upgrade")
+            faults = [*3 * [*self._faults.crashes], *self._faults.others]
+            await self._rage(leases / 2 * number / lifetimes, faults)
+            await self._reboot(into_release=number < lifetimes)
 
-        crashes, others = list(self._faults.crashes), list(self._faults.others)
-        for share, faults in ((0.5, 3 * crashes + others), (0.6, others), (1, others)):
-            await self._rage(share * leases, faults)
+        for share in (0.6, 1):
+            await self._rage(share * leases, list(self._faults.others))
             await self._settle(before)
             self.usage.append((self.books.counts["leases"], usage_of(self._service.daemon.pid)))
-        del self.usage[0]
         self._judge_growth(*(usage for _, usage in self.usage))
         if os.path.exists(COMPLAINTS):
             raise Violation(f"on the event loop: {Path(COMPLAINTS).read_text()[:3000]}")
         if "Traceback" in (said := LOG.read_text()):
             raise Violation(f"a bug: {said[said.index('Traceback') :][:3000]}")
+        for bystander in self._bystanders:
+            bystander.may_be_ended = True
+            bystander.finish()
+            await bystander.is_gone.wait()
         for check in ("verify", "log"):
             result = subprocess.run([GPUFENCE, check], capture_output=True, text=True)
             if result.returncode:
                 raise Violation(f"{check} fails: {result.stdout[-2000:]}{result.stderr}")
 
-    def _in_background(self, work):
+    async def _boot(self):
+        boots.boot()
+        self._lives = Lives(self.books, self._service, self._harm)
+        self._faults = Faults(self.books, self._service, self._lives, self._random)
+        await self._service.start()
+        self._bystanders = [Job(self.books, "bystander", self._random) for _ in boots.BYSTANDERS]
+        monitor = self._bystanders[0]
+        monitor.user, monitor.manner, monitor.gpus = "carol", "monitor", range(len(MINORS))
+        for bystander, cgroup in zip(self._bystanders, boots.BYSTANDERS, strict=True):
+            bystander.cgroup = cgroup
+            await bystander.start([*entering(cgroup, bystander.uid), *bystander.command])
+
+    async def _reboot(self, into_release):
+        """Under running jobs."""
+        self.books.begin_fault("reboot")
+        self._is_raging = False
+        for job in (*self.books.jobs, *self._bystanders):
+            job.may_be_ended, job.is_stray = True, False
+        for task in (tasks := list(self._jobs)):
+            task.cancel()
+        await asyncio.wait(tasks)
+        self._service.daemon.kill()  # first, or it would see its children die
+        await boots.cut_power()
+        self.books.jobs.clear()
+        self._service.is_released = into_release
+        await self._boot()
+        self.books.end_fault("reboot")
+
+    def _in_background(self, work, tasks):
         def finish(task):
-            self._tasks.remove(task)
+            tasks.remove(task)
             if not task.cancelled() and (error := task.exception()):
                 if not isinstance(error, Violation):
                     sys.excepthook(type(error), error, error.__traceback__)
                 self.books.violate(str(error) or repr(error))
 
-        self._tasks.add(task := asyncio.create_task(work))
+        tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(finish)
 
     async def _rage(self, leases, faults):
-        """Each kind of fault has its turn before any comes again."""
+        """Each kind of fault has its turn before any comes again. The jobs go on afterwards."""
         counts, deck = self.books.counts, []
-        for slot in range(1, SLOTS + 1):
-            self._in_background(self._fill_slot(slot, leases))
+        for slot in range(1, SLOTS + 1) if not self._is_raging else ():
+            self._in_background(self._fill_slot(slot), self._jobs)
+        self._is_raging = True
         while counts["leases"] < leases:
             due = min(counts["leases"] + self._random.uniform(0, 2 * LEASES_BETWEEN_FAULTS), leases)
-            deck = deck or self._random.sample(faults, len(faults))
-            self._in_background(self._faults.cause(deck.pop()))
+            if deck := deck or self._random.sample(faults, len(faults)):
+                self._in_background(self._faults.cause(deck.pop()), self._troubles)
             await until(lambda due=due: counts["leases"] >= due, "more leases", seconds=300)
-        while self._tasks:
-            await asyncio.wait(self._tasks)
+        while self._troubles:
+            await asyncio.wait(self._troubles)
 
-    async def _fill_slot(self, slot, leases):
-        while self.books.counts["leases"] < leases:
+    async def _fill_slot(self, slot):
+        while self._is_raging:
             name = str(next(self._numbers))
             job = await self._lives.plan(name, slot, Random(f"{self._seed}/{name}"))
             await self._lives.live(job)
-            self._in_background(self._lives.pass_away(job))
+            self._in_background(self._lives.pass_away(job), self._jobs)
 
     async def _settle(self, before):
+        self._is_raging = False
+        while self._jobs:
+            await asyncio.wait(self._jobs)
         deadline = time.monotonic() + 20
         while found := leftovers.differences(before, leftovers.stock(await insist("status"))):
             if time.monotonic() > deadline:

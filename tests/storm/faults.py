@@ -5,55 +5,80 @@ import contextlib
 import itertools
 import os
 import signal
-import subprocess
-from pathlib import Path
+
+import psutil
 
 from gpufence import paths
 from support.crashing import FUSE
-from support.programs import make_maps_small
 
 from .books import until
+from .boots import DISKS
 from .jobs import Job, folder
-from .origins import FAILS, HANGS, remove_cgroup
+from .neighbours import Neighbours
+from .origins import remove_cgroup
 from .service import insist
+from .tools import FAILS, HANGS
 
-_DISKS = {"full /run": Path("/run"), "full log disk": paths.LOGS}
 _BEYOND_A_TOOLS_TIMEOUT = 35
 
 
-def make_room_scarce():
-    make_maps_small(leases=64, grants=120)
-    for disk in _DISKS.values():
-        subprocess.run(["mount", "-o", "remount,size=4m", disk], check=True)
-
-
 class Faults:
-    def __init__(self, books, service, random):
+    def __init__(self, books, service, lives, random):
         self._books, self._service, self._random = books, service, random
         self._one_crash_at_a_time = asyncio.Lock()
         self._ballast = itertools.count()
         self.crashes = {
             "daemon killed": self._kill_daemon,
             "daemon killed at a chosen step": self._kill_daemon_at_a_step,
+            "daemon restarted": self._restart_daemon,
             "damaged ledger": lambda: self._kill_daemon(and_then=self._damage_ledger),
         }
         self.others = {
             "daemon stopped": self._stop_daemon,
+            "scanner killed": self._kill_scanner,
             "hanging scheduler": lambda: self._while_present(HANGS),
             "failing scheduler": lambda: self._while_present(FAILS),
             "full map of leases": lambda: self._fill_map(shares_a_gpu=False),
             "full map of grants": lambda: self._fill_map(shares_a_gpu=True),
-        } | {name: lambda disk=disk: self._fill_disk(disk) for name, disk in _DISKS.items()}
+            "lost hook configuration": lives.lose_hook,
+            **{name: lambda disk=disk: self._fill_disk(disk) for name, disk in DISKS.items()},
+            **Neighbours(random).faults,
+        }
 
     async def cause(self, name):
         if name == "full map of grants":  # not as part of the fault: some jobs wait for its end
             await until(self._books.unclaimed, "a GPU for ballast")
         self._books.begin_fault(name)
-        await (self.crashes | self.others)[name]()
+        await (self.crashes | self.others | {"upgrade": self._upgrade})[name]()
         self._books.end_fault(name)
 
     async def _a_moment(self):
         await asyncio.sleep(self._random.uniform(0, 1))
+
+    async def _upgrade(self):
+        os.kill(self._service.daemon.pid, self._random.choice([signal.SIGTERM, signal.SIGKILL]))
+        await self._service.daemon.exit
+        await self._service.upgrade()
+
+    async def _restart_daemon(self):
+        """As systemd does, which signals its children too."""
+        async with self._one_crash_at_a_time:
+            for process in (psutil.Process(self._service.daemon.pid), *self._workers()):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.terminate()
+            await self._service.daemon.exit
+            await self._service.start()
+
+    async def _kill_scanner(self):
+        async with self._one_crash_at_a_time:
+            for worker in self._workers():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    if "scan.worker" in " ".join(worker.cmdline()):
+                        worker.kill()
+            await asyncio.sleep(2)
+
+    def _workers(self):
+        return psutil.Process(self._service.daemon.pid).children()
 
     async def _kill_daemon(self, and_then=lambda: None):
         async with self._one_crash_at_a_time:

@@ -12,25 +12,29 @@ from pathlib import Path
 from gpufence.node import processes
 from gpufence.node.exits import exit_of
 from gpufence.sim import machines
+from support.node import UIDS
 
-MINORS = [gpu.minor for gpu in machines.plain(8).nvidia]
+GPUS = machines.plain(8).nvidia
+MINORS = [gpu.minor for gpu in GPUS]
+# Only the user directory knows carol, who is exempt. It is asked in vain about the last uid.
+USERS = {"root": 0, "carol": 70001, "70002": 70002, **UIDS}
+SLOW_DISK = "/dev/shm/slow"  # job.c has a copy of this
 PROGRAM = "/dev/shm/job"
-MANNERS = {"plain": 8, "deaf": 2, "orphan": 3, "lazy": 2, "brood": 1, "forks": 2}
+MANNERS = {"plain": 8, "deaf": 2, "orphan": 3, "lazy": 2, "brood": 1, "forks": 2, "slow": 0.5}
 
 
 def folder(cgroup):
     return Path(f"/sys/fs/cgroup{cgroup}")
 
 
-def entering(cgroup, user):
-    script = f'echo 0 >{folder(cgroup)}/cgroup.procs && exec setpriv --reuid {user} "$@"'
-    return ["/bin/sh", "-c", script, "sh"]
+def entering(cgroup, uid):
+    return ["/dev/shm/enter", folder(cgroup), str(uid)]
 
 
 class Child:
     def __init__(self, command, **options):
         self._popen = subprocess.Popen(command, start_new_session=True, **options)
-        self.pid = self._popen.pid
+        self.pid, self.began = self._popen.pid, time.monotonic()
         self.exit = asyncio.create_task(self._wait())
 
     async def _wait(self):
@@ -46,10 +50,13 @@ class Child:
 class Job:
     def __init__(self, books, name, random, gpus=(), manner="plain"):
         self.name, self.random, self.gpus, self.manner = name, random, gpus, manner
-        self.user = random.choice(["alice", "bob"])
+        self.user = random.choice(["alice", "bob", "70002"])
         self.origin = self.cgroup = self.cgroup_id = self.child = self.hook = self.pid = None
         self.shares = self.preempts = self.waits = False
         self.has_rival = self.may_be_ended = self.is_stray = False
+        self.misses_hook = self.is_told_its_gpus = self.cgroup_is_reused = False
+        self.is_short = self.was_ended_at_start = False
+        self.is_over = self.may_keep_its_lease = False
         self.needs_its_cgroup = True
         self.stays_for = []  # jobs that are to meet it alive
         self.refusal = ""
@@ -62,13 +69,27 @@ class Job:
         return f"job {self.name} ({self.origin}, {self.manner}, GPUs {self.gpus}, {self.cgroup})"
 
     @property
+    def uid(self):
+        return USERS[self.user]
+
+    @property
     def command(self):
         minors = "".join(str(MINORS[gpu]) for gpu in self.gpus)
         return [PROGRAM, self.manner, "share" if self.shares else "own", minors]
 
     @property
     def has_children(self):
-        return self.manner not in ("plain", "deaf")
+        return self.manner not in ("plain", "deaf", "slow")
+
+    def faults(self):
+        return self._books.failures_since(self.began)
+
+    def can_be_refused(self):
+        return self.has_rival or bool(self.faults())
+
+    def is_only_clearing(self):
+        """Whether its lease has ended in order. A later job must wait, and not be refused."""
+        return self.is_over and not (self.may_keep_its_lease or self.faults())
 
     async def start(self, command, **options):
         """Returns once it runs, or has been refused."""
@@ -97,7 +118,8 @@ class Job:
         """With its descriptors, so from now on it is a holder that nobody may signal."""
         if not self.may_be_ended:
             (folder(cgroup) / "cgroup.procs").write_text(str(self.pid))
-            self.is_stray = self.may_be_ended = True
+            self.is_stray = self.may_be_ended = self.may_keep_its_lease = True
+            self._books.strays[self.pid] = self.gpus
 
     async def _listen(self, reader):
         """The stream ends only with the last of its processes."""
@@ -111,8 +133,22 @@ class Job:
     def _judge(self, report):
         word, _, rest = report.partition(" ")
         if word == "started":
-            self.pid = int(rest)
+            pid, _, visible = rest.partition(" ")
+            self.pid = int(pid)
             self.is_answered.set()
+            if self.is_told_its_gpus and visible != ",".join(map(str, range(len(self.gpus)))):
+                self._books.violate(f"too few GPUs: {self} was told {visible!r}")
+        elif word == "short":
+            # The manual's limit: without its hook it can begin first, and must then be sent back.
+            self.is_short = self.misses_hook
+            self.may_be_ended |= self.is_short
+            if not self.may_be_ended:
+                self._books.violate(f"too few GPUs: {self} began without {rest}")
+        elif report == "sent back":
+            if not (self.is_short or self.can_be_refused()):
+                self._books.violate(f"needless refusal: {self} was sent back")
+            self._books.counts["a job without its hook was sent back"] += 1
+            self.refusal, self.may_be_ended, self.has_rival = report, True, True
         elif word == "gpufence:":
             self.refusal = rest
         elif word in ("signalled", "killed"):

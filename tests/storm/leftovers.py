@@ -13,7 +13,7 @@ from gpufence.node.cgroups import Hierarchy
 # The daemon makes each of these once, and keeps it.
 _LASTING_FILES = {
     *("denials.json", "ledger.damaged", "run-cgroups", "htcondor-offline"),
-    "htcondor-awaited.json",
+    *("htcondor-awaited.json", "htcondor-docker"),
     *("slurm", "slurm-drained", "slurm-setups.json"),
 }
 _WORKERS = Counter(nvml_worker=2, worker=1, pauser=2)  # a pauser for each scheduler

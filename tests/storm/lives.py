@@ -5,14 +5,21 @@ import contextlib
 import time
 
 from .books import until
+from .htcondor import Docker, Htcondor, Startd
 from .jobs import MANNERS, Job
-from .origins import Grant, Hookless, Htcondor, Run, Slurm, remove_cgroup
+from .origins import Grant, Hookless, RootContainer, Run, remove_cgroup
 from .service import insist
+from .slurm import Slurm
 
 STRAYS = "/user.slice/strays"
 
 _APPROACHES = {"free": 10, "follows": 4, "preempts": 3, "doubles": 1, "waits": 1, "shares": 2}
-_HOOK_SECONDS = {Htcondor: 0.1, Slurm: 0.5, Run: 0.8}  # a little longer than each takes
+_HOOK_SECONDS = {
+    Htcondor: 0.1,
+    Docker: 0.1,
+    Slurm: 0.5,
+    Run: 0.8,
+}  # a little longer than each takes
 _ADMINS_PATIENCE_SECONDS = 1
 
 
@@ -21,16 +28,27 @@ def _weighted(random, weights):
 
 
 class Lives:
-    def __init__(self, books):
-        self._books = books
-        self._slurm = Slurm()
-        self._origins = {Grant(): 9, Htcondor(): 8, self._slurm: 2, Run(): 1, Hookless(): 1}
+    def __init__(self, books, service, harm):
+        self._books, self._service, self._harm = books, service, harm
+        self._slurm, self._htcondor = Slurm(harm), Htcondor(startd := Startd())
+        self._origins = {Grant(): 8, self._htcondor: 8, self._slurm: 2, Run(): 1, Hookless(): 1}
+        self._containers = {Docker(startd): 2, RootContainer(): 1}  # the first release has none
+        self._one_loss_at_a_time = asyncio.Lock()
+
+    async def lose_hook(self):
+        """Until the jobs that were planned meanwhile have begun."""
+        async with self._one_loss_at_a_time, self._htcondor.without_hook():
+            self._htcondor.has_lost_its_hook = True
+            await asyncio.sleep(1)
+            self._htcondor.has_lost_its_hook = False
+            for job in [each for each in self._books.jobs if each.misses_hook]:
+                await job.is_answered.wait()
 
     async def plan(self, name, slot, random):
-        origin = _weighted(random, self._origins)
+        containers = {} if self._service.is_released else self._containers
         job = Job(self._books, name, random)
-        job.origin = origin
-        if type(origin) is not Hookless:
+        job.origin = origin = _weighted(random, self._origins | containers)
+        if origin.gives_gpus:
             job.manner = _weighted(random, MANNERS)
             await until(lambda: self._choose_gpus(job), "a GPU to ask for")
         job.began = time.monotonic()
@@ -44,6 +62,8 @@ class Lives:
         if approach == "free":
             job.gpus = sorted(random.sample(free, min(len(free), random.choice([1, 1, 1, 2, 3]))))
             job.shares = origin.can_ask_for_more and random.random() < 0.2
+            job.misses_hook = origin.has_lost_its_hook and bool(job.gpus)
+            job.manner = "plain" if job.misses_hook else job.manner
             return job.gpus
         fitting = [
             other
@@ -74,22 +94,28 @@ class Lives:
         if job.pid:
             await self._run(job)
         else:
-            self._judge_refusal(job)
+            self._harm.judge_refusal(job)
         job.may_be_ended = True
         async with self._hook_at_risk(job):
             await job.origin.end(job)
+        job.is_over = True
 
     async def _run(self, job):
         random = job.random
         self._books.counts["leases"] += bool(job.gpus)
         self._books.counts[f"started by {job.origin}"] += 1
         self._books.counts[f"manner: {job.manner}"] += 1
+        self._books.counts["started without its hook"] += job.misses_hook
         await asyncio.sleep(random.uniform(0, 0.1))
         if random.random() < 0.3:
-            await until(lambda: not self._books.faults_since(time.monotonic()), "the faults to end")
+            await until(
+                lambda: not self._books.failures_since(time.monotonic()), "the faults to end"
+            )
         while job.stays_for:
             await job.stays_for.pop().is_answered.wait()
-        can_stray = job.gpus and not job.has_children and not isinstance(job.origin, Run)
+        can_stray = job.gpus and not (
+            job.has_children or job.misses_hook or type(job.origin) is Run
+        )
         if can_stray and random.random() < 0.03:
             job.leave_its_lease(STRAYS)
             self._books.counts["a holder left its lease"] += job.is_stray
@@ -99,7 +125,7 @@ class Lives:
         def kill():
             if not job.is_stray:
                 self._books.begin_fault("hook killed")
-                job.may_be_ended = job.has_rival = True
+                job.may_be_ended = job.has_rival = job.may_keep_its_lease = True
                 job.origin.kill_hook(job)
                 self._books.end_fault("hook killed")
 
@@ -111,14 +137,6 @@ class Lives:
         finally:
             if timer:
                 timer.cancel()
-
-    def _judge_refusal(self, job):
-        self._books.counts["refusals"] += 1
-        if not job.has_rival and not self._faults_of(job) - {"full log disk"}:
-            self._books.violate(f"needless refusal: {job}: {job.refusal}")
-
-    def _faults_of(self, job):
-        return self._books.faults_since(job.began) - {"hook killed"}
 
     async def pass_away(self, job):
         """gpufence alone must end what is left of it."""
@@ -136,15 +154,17 @@ class Lives:
 
         await until(is_gone, f"the end of {job}: left behind", seconds=60)
         await until(lambda: self._remove_cgroup(job), f"the cgroup of {job} to empty")
-        if was_stray or self._faults_of(job):
+        if was_stray or job.faults():
             await until(lambda: self._is_forgotten(job), f"the lease of {job} to go: left behind")
+        if "damaged ledger" in job.faults():
+            self._books.orphaned_until |= dict.fromkeys(job.gpus, time.monotonic())
         self._books.jobs.remove(job)
 
     def _remove_cgroup(self, job):
         """The daemon removes those that it has made."""
         job.needs_its_cgroup = False
         is_needed = any(o.needs_its_cgroup and o.cgroup == job.cgroup for o in self._books.jobs)
-        return is_needed or isinstance(job.origin, Run | Slurm) or remove_cgroup(job.cgroup)
+        return is_needed or job.origin.daemon_makes_cgroup or remove_cgroup(job.cgroup)
 
     async def _is_forgotten(self, job):
         await self._follow_up(job)
@@ -154,7 +174,7 @@ class Lives:
 
     async def _follow_up(self, job):
         """What the manual leaves to the next health check, or to the admin after a lost ledger."""
-        faults = self._faults_of(job)
+        faults = job.faults()
         if faults and job.origin is self._slurm:
             await self._slurm.check_health()
         if "damaged ledger" not in faults:
@@ -162,10 +182,10 @@ class Lives:
         for lease in (await insist("status"))["leases"]:
             if lease["origin"] != "recovered" or not _is_of(job, lease):
                 continue
-            if not isinstance(job.origin, Htcondor):  # its cgroup can be the next job's
+            if not job.cgroup_is_reused:  # its cgroup can be the next job's
                 await insist("release", name=lease["name"])
                 self._books.counts["the admin released a recovered lease"] += 1
-        if isinstance(job.origin, Htcondor) and not job.is_gone.is_set():
+        if job.cgroup_is_reused and not job.is_gone.is_set():
             job.kill_by_hand()
             self._books.counts["the admin killed the orphans of a recovered lease"] += 1
 

@@ -3,15 +3,20 @@
 import asyncio
 import os
 import signal
+import time
+from dataclasses import replace
 
 from gpufence.daemon.leases.admission import Admission
 from gpufence.daemon.leases.own_cgroups import OwnCgroups
+from gpufence.daemon.leases.state import LeaseState
 from gpufence.daemon.leases.teardown import Teardowns
 from gpufence.errors import RefusedError
 from gpufence.ledger.writable import WritableLedger
 from gpufence.model import Lease
 from gpufence.node import processes
 from gpufence.scan.child import ScannerChild
+from gpufence.schedulers.htcondor import ads
+from gpufence.schedulers.slurm.health import SlurmHealth
 from support import crashing, event_loop
 
 
@@ -20,8 +25,26 @@ def _grants_a_neighbour():
     Lease.devices = property(lambda lease: {(a, b ^ 1) for a, b in devices(lease)} | devices(lease))
 
 
-def _grants_nothing():
-    Lease.devices = property(lambda _: set())
+def _revokes_too_soon():
+    devices = Lease.devices.fget
+    Lease.devices = property(lambda it: devices(it) if time.time() < it.began + 2 else set())
+
+
+def _leases_only_the_first_gpu():
+    assignment = ads.assignment
+
+    def smaller(*arguments):
+        return replace(found := assignment(*arguments), gpus=found.gpus[:1])
+
+    ads.assignment = smaller
+
+
+def _blames_an_exempt_holder():
+    LeaseState.is_exempt = lambda *_: False
+
+
+def _drains_a_sound_node():
+    SlurmHealth.quarantine_on = lambda *_: "GPU 0 (a0) at 0000:41:00.0 is quarantined: no"
 
 
 def _refuses_everyone():
@@ -62,7 +85,10 @@ def _leaks_a_descriptor():
 # Each with the start of the violation that it must cause.
 BUGS = {
     "wrong open": _grants_a_neighbour,
-    "lost /dev": _grants_nothing,
+    "lost /dev": _revokes_too_soon,
+    "too few GPUs": _leases_only_the_first_gpu,
+    "needless quarantine": _blames_an_exempt_holder,
+    "needless drain": _drains_a_sound_node,
     "needless refusal": _refuses_everyone,
     "overlap": _skips_teardown,
     "wrong signal": _kills_every_holder,

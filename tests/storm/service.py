@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 from gpufence import paths
+from support.node import RELEASED
 
 from .books import until
 from .jobs import Child, entering
@@ -43,13 +44,24 @@ async def insist(operation, **fields):
 
 class Service:
     def __init__(self, command):
-        self._command = [*entering(CGROUP, "root"), *command]
+        self._command = command
         self.daemon = None
+        self.is_released = False  # whether it is the first release that runs
+        self._is_upgrading = False
+
+    async def upgrade(self):
+        """Until the new daemon answers, the guard is still the first release's."""
+        self._is_upgrading = True
+        await self.start()
+        self.is_released = self._is_upgrading = False
 
     def restart_if_dead(self):
         if self.daemon is None or self.daemon.exit.done():
+            is_old = self.is_released and not self._is_upgrading
+            program = [RELEASED, "daemon"] if is_old else self._command
             with LOG.open("ab") as log:
-                self.daemon = Child(self._command, stdin=subprocess.DEVNULL, stderr=log)
+                command = [*entering(CGROUP, 0), *program]
+                self.daemon = Child(command, stdin=subprocess.DEVNULL, stderr=log)
 
     async def start(self):
         async def is_up():

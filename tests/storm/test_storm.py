@@ -10,10 +10,15 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 SEED, LEASES = 1, 800
 MUST_HAPPEN = {
     *(f"started by {each}" for each in ("grant", "run", "htcondor", "slurm", "hookless")),
+    *(f"started by {each}" for each in ("docker", "rootcontainer")),
+    *(f"fault: {each}" for each in ("slow directory", "stalled log disk", "stalled driver")),
+    *(f"fault: {each}" for each in ("large bystander", "lost hook configuration")),
+    *("fault: reboot", "fault: upgrade", "manner: slow", "quarantines", "drains"),
     *(f"a job {each}" for each in ("preempts", "doubles", "waits", "shares", "follows")),
     *(f"manner: {each}" for each in ("deaf", "orphan", "lazy", "brood", "forks")),
     *(f"fault: {each}" for each in ("hook killed", "daemon killed", "damaged ledger")),
     *(f"fault: {each}" for each in ("daemon killed at a chosen step", "daemon stopped")),
+    *(f"fault: {each}" for each in ("daemon restarted", "scanner killed")),
     *(f"fault: {each}" for each in ("hanging scheduler", "full /run", "full log disk")),
     "a map was full",
     "a holder left its lease",

@@ -1,11 +1,14 @@
 """Real faults, planted on a simulated node."""
 
 import errno
+import functools
 import os
+import random
 import signal
 import stat
 import struct
 import sys
+import threading
 from pathlib import Path
 
 from gpufence.node import linux
@@ -103,6 +106,22 @@ def lock_own_mappings(node):
 
 
 def serve_until(directory, last_operation):
+    for operation, answer in _requests(directory, is_direct=last_operation == _READ):
+        if operation == last_operation:
+            print("caught", flush=True)
+            signal.pause()
+        answer()
+
+
+def close_slowly(directory):
+    """Serves a mount whose one file takes up to three seconds to close."""
+    os.mkdir(directory)
+    for operation, answer in _requests(directory):
+        threading.Timer(random.uniform(0, 3) * (operation == _FLUSH), answer).start()
+
+
+def _requests(directory, is_direct=False):
+    """Mounts, and yields each request's kind with a function that answers it."""
     device = f"{directory}.fuse"
     os.mknod(device, stat.S_IFCHR | 0o600, os.makedev(10, 229))
     fuse = os.open(device, os.O_RDWR)
@@ -113,16 +132,18 @@ def serve_until(directory, last_operation):
     answers = {
         _INIT: struct.pack("=II", 7, 22).ljust(24, b"\0"),
         _LOOKUP: struct.pack("=4Q2I", 2, 0, 3600, 0, 0, 0) + attributes,
-        _OPEN: struct.pack("=QII", 0, last_operation == _READ, 0),  # 1 is direct I/O
+        _OPEN: struct.pack("=QII", 0, is_direct, 0),
+        _FLUSH: b"",
     }
-    while True:
-        operation, unique = struct.unpack_from("=IQ", os.read(fuse, 1 << 20), 4)
-        if operation == last_operation:
-            print("caught", flush=True)
-            signal.pause()
-        if operation not in (_FORGET, _INTERRUPT):
-            answer = answers.get(operation, b"")
-            error = 0 if operation in answers else -errno.ENOSYS
-            os.write(fuse, struct.pack("=IiQ", 16 + len(answer), error, unique) + answer)
+
+    def reply(operation, unique):
+        answer = answers.get(operation, b"")
+        error = 0 if operation in answers else -errno.ENOSYS
+        os.write(fuse, struct.pack("=IiQ", 16 + len(answer), error, unique) + answer)
         if operation == _INIT:
             print("mounted", flush=True)
+
+    while True:
+        operation, unique = struct.unpack_from("=IQ", os.read(fuse, 1 << 20), 4)
+        if operation not in (_FORGET, _INTERRUPT):
+            yield operation, functools.partial(reply, operation, unique)

@@ -14,6 +14,7 @@ from . import agent, callers
 BIN = Path(sys.executable).parent
 TESTS = Path(__file__).parent.parent
 GPUFENCE = str(BIN / "gpufence")
+RELEASED = str(TESTS.parent / "build/released/venv/bin/gpufence")  # the first release
 HOOKS = "/run/hooks"  # copies: users may not reach the checkout
 WRAPPER = f"{HOOKS}/gpufence-htcondor-wrapper"
 DOCKER_WRAPPER = f"{HOOKS}/gpufence-htcondor-docker"
