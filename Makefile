@@ -38,8 +38,8 @@ ifdef TESTS
 else
 	@$(MAKE) --no-print-directory test
 	@# These mostly wait, and each of the rest takes a whole core.
-	$(PYTEST) --numprocesses 5 tests/schedulers tests/hardware
-	$(PYTEST) --numprocesses 4 --dist load --maxschedchunk 1 -m slow tests/scenarios
+	$(PYTEST) --numprocesses 5 --dist loadgroup --no-loadscope-reorder \
+		tests/scenarios tests/schedulers tests/hardware
 	$(PYTEST) --numprocesses 2 --dist load --maxschedchunk 1 -m slow \
 		tests/vm tests/packaging tests/kernel tests/storm tests/bench
 endif
