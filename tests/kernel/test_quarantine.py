@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import time
 
 import pytest
 
@@ -223,6 +224,20 @@ def test_a_lost_ledger_hides_no_holder_that_will_not_die(quick):
     again = quick.gpufence("grant", "--cgroup", shows_it, "--gpus", "0", "--name", "a")
     assert "quarantined" in one_line(again)
     until(lambda: f"pid {in_exit.process.pid} " in str(quick.status()["warnings"]), "a warning")
+
+
+def test_a_ledger_that_is_lost_during_a_slow_exit_delays_the_next_job(node):
+    holder = Unkillable(node, node.grant("a", "0"), "/dev/nvidia2", in_exit=True)
+    node.start(GPUFENCE, "release", "a")
+    until(lambda: node.states()[0] == "clearing", "the teardown")
+    node.stop_daemon()
+    node.sh("rm /run/gpufence/ledger.json")
+    node.start_daemon()
+    following = node.start(GPUFENCE, "run", "--gpus", "0", "true")
+    time.sleep(2)
+    assert following.running and "no new job gets" in str(node.status()["warnings"])
+    holder.let_go()
+    assert following.wait().returncode == 0 and "quarantines" not in node.status()["totals"]
 
 
 def test_a_process_that_will_not_die_and_holds_no_gpu_quarantines_none(quick):

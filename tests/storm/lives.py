@@ -116,7 +116,8 @@ class Lives:
         can_stray = job.gpus and not (
             job.has_children or job.misses_hook or type(job.origin) is Run
         )
-        if can_stray and random.random() < 0.03:
+        # The manual's limit: no scan sees what a process outside any lease holds during its exit.
+        if can_stray and job.manner != "slow" and random.random() < 0.03:
             job.leave_its_lease(STRAYS)
             self._books.counts["a holder left its lease"] += job.is_stray
 

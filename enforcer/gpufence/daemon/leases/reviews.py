@@ -37,6 +37,8 @@ class Reviews:
         """Takes a new scan. Returns the quarantines that must stay even if they have no holder."""
         self._present = {each.process: each for each in evidence.holders}
         self._in_doubt = [gpu for gpu in self.gpus() if self._doubts.may_apply(gpu, evidence)]
+        if self._has_untraced_exit(evidence):
+            self._in_doubt += self.unproven
         return [each for each in self._automatic() if each.gpu in self._in_doubt]
 
     def start(self, evidence: Evidence, on_end: Callable[[], None]) -> None:
@@ -57,11 +59,18 @@ class Reviews:
             doubt = doubts.get(gpu)
             if gpu in self.unproven:
                 is_late = now() >= self.unproven[gpu] + patience.least_seconds(self._state.config)
-                if doubt and doubt.may_pass and not is_late:
+                may_pass = (doubt and doubt.may_pass) or self._has_untraced_exit(evidence)
+                if may_pass and not is_late:
                     continue
                 del self.unproven[gpu]
             if self._state.enforcing and gpu in self._in_doubt:
                 self._state.settle(gpu, doubt.quarantine if doubt else None)
+
+    def _has_untraced_exit(self, evidence: Evidence) -> bool:
+        """A lease in teardown is rebuilt with no GPUs, and an exit shows none, but may hold any."""
+        emptied = [lease for lease in self._ledger if not lease.gpus]
+        exiting = (each for each in evidence.holders if each.dying and each.opaque)
+        return any(lease.covers(each.cgroup) for each in exiting for lease in emptied)
 
     def _without_holders(self) -> list[Gpu]:
         """A holder is cause enough, and the next scan decides about that GPU."""
