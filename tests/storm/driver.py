@@ -61,7 +61,6 @@ class Storm:
             await self._rage(share * leases, list(self._faults.others))
             await self._settle(before)
             self.usage.append((self.books.counts["leases"], usage_of(self._service.daemon.pid)))
-        self._judge_growth(*(usage for _, usage in self.usage))
         if os.path.exists(COMPLAINTS):
             raise Violation(f"on the event loop: {Path(COMPLAINTS).read_text()[:3000]}")
         if "Traceback" in (said := LOG.read_text()):
@@ -74,6 +73,7 @@ class Storm:
             result = subprocess.run([GPUFENCE, check], capture_output=True, text=True)
             if result.returncode:
                 raise Violation(f"{check} fails: {result.stdout[-2000:]}{result.stderr}")
+        self._judge_growth(*(usage for _, usage in self.usage))
 
     async def _boot(self):
         boots.boot()
