@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import pytest
 
@@ -28,6 +29,13 @@ def test_the_share_that_a_job_holds_and_who_else_does(bare, mode):
     use = next(each for each in bare.log("--job=a") if each["event"] == "use")
     assert use["also_held_by"] == [f"pid {monitor.pid} (sleep)"]
     assert use["node"] == bare.status()["node"] == bare.output("hostname").strip()
+
+
+def test_sampling_goes_on_after_a_switch_to_audit_mode(node):
+    time.sleep(6)  # for a tick under enforcement
+    node.reload('mode = "audit"')
+    node.hold("/dev/nvidia2", cgroup=node.grant("a", "0"))
+    until(lambda: report(node, "--by=job")["a"]["held_share"], "a sample", pause=1)
 
 
 def test_rotation_keeps_a_quarantine_and_no_lease_that_has_ended(bare):

@@ -236,7 +236,7 @@ class _Parts:
         """`before` is the mode that the hooks have gone by until now."""
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(self.scanner.stop)
+            stack.push_async_callback(self.scanner.aclose)
             stack.push_async_callback(self.gpu_memory.stop)
             stack.push_async_callback(self.gpus.aclose)
             stack.push_async_callback(self.usage.stop)

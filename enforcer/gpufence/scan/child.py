@@ -32,7 +32,7 @@ class ScannerChild:
         self.cpu_seconds = 0.0  # of the last scan
         self.method: str | None = None  # in words, once there has been a scan
         self._child: asyncio.subprocess.Process | None = None
-        self._is_stopped = False
+        self._is_closed = False
 
     async def scan(self, gpus: Iterable[Gpu], also: Iterable[Device] = ()) -> list[Holder]:
         """Takes as long as it needs, and fails only if the child stands still or keeps dying."""
@@ -46,20 +46,21 @@ class ScannerChild:
             return holders
         except (OSError, ValueError) as error:
             cause = describe(error)
-        await self._end_child()
+        await self.stop()
         raise NodeError(f"the node could not be scanned for holders: {cause}")
 
-    async def stop(self) -> None:
+    async def aclose(self) -> None:
         """For good. A scan that is cut short has not failed, so it waits until it is cancelled."""
-        self._is_stopped = True
-        await self._end_child()
+        self._is_closed = True
+        await self.stop()
 
-    async def _end_child(self) -> None:
+    async def stop(self) -> None:
+        """Ends the child. The next scan starts another."""
         child, self._child = self._child, None
         await workers.stop(child)
 
     async def _ask(self, request: str) -> bytes:
-        if self._is_stopped:
+        if self._is_closed:
             await asyncio.Event().wait()
         if self._child is None or self._child.returncode is not None:
             self._child = await workers.start(
@@ -74,7 +75,7 @@ class ScannerChild:
             await _until_done_or_stalled(answer, child.pid)
         finally:
             answer.cancel()
-        if not answer.result():
+        if not answer.result().endswith(b"\n"):
             await workers.await_exit(child)
             self._child = None
             raise _DiedError(f"the scanner, pid {child.pid}, {_how_it_ended(child.returncode)}")

@@ -73,7 +73,7 @@ class UsageRecords:
 
     async def stop(self) -> None:
         self.record(after_seconds=0)
-        await self._scanner.stop()
+        await self._scanner.aclose()
 
     def record(self, after_seconds: float) -> None:
         for lease in self._state.ledger:
