@@ -78,7 +78,8 @@ class FakeKernel:
         self.running = {}  # a Holder for each live process
         self.signals = []  # when, which, and to which pid
         self.dies_after = {}  # seconds from a signal to a process's exit; by default, see below
-        self.check_seconds = 0
+        self.check_seconds = self.send_back_seconds = 0
+        self.requeues = False
         self.is_full = self.scan_fails = False
         self.memory_at = lambda seconds: 0
         self.usages = {}  # by GPU index
@@ -162,7 +163,8 @@ class FakeKernel:
         return [each for each, holder in self.running.items() if lease.covers(holder.cgroup)]
 
     async def send_back(self, lease):
-        return False
+        await asyncio.sleep(self.send_back_seconds)
+        return self.requeues
 
     async def ask_to_exit(self, victims):
         for process in victims:

@@ -59,6 +59,21 @@ def test_a_victim_that_exits_cuts_its_grace_short(on_a_node):
         assert round(now()) == 4 and [each[1] for each in node.kernel.signals] == ["TERM"]
 
 
+@pytest.mark.parametrize(
+    ("grace", "requeues", "signals"),
+    [(0, True, [(4, "KILL")]), (2, True, [(5, "KILL")]), (2, False, [(3, "TERM"), (5, "KILL")])],
+)
+def test_a_victims_grace_begins_with_its_schedulers_answer(on_a_node, grace, requeues, signals):
+    async def test(node):
+        await node.submit("a", Verdict.RUNS, 0)
+        node.kernel.spawn("/a", 0)
+        node.kernel.send_back_seconds, node.kernel.requeues = 3, requeues
+        await node.ask("b", 0, preempt=True)
+        assert [each[:2] for each in node.kernel.signals] == signals
+
+    on_a_node(test, grace_seconds=grace)
+
+
 def test_nobody_is_killed_for_a_preemptor_that_has_gone(on_a_node):
     @on_a_node
     async def _(node):

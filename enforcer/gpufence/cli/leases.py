@@ -26,7 +26,7 @@ def _lease_options(command: F) -> F:
         "--wait", type=float, default=0, metavar="SECONDS", help="Wait this long for leased GPUs."
     )
     preempt = click.option(
-        "--preempt", is_flag=True, help="Evict the holders: SIGTERM, their grace, then SIGKILL."
+        "--preempt", is_flag=True, help="Evict the holders after their grace. Schedulers requeue."
     )
     return gpus(share(wait(preempt(command))))
 

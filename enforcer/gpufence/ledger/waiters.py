@@ -7,6 +7,8 @@ from typing import NamedTuple
 from ..model import Lease, State
 from .obstacles import Obstacle
 
+SEND_BACK_SECONDS = 5  # for a victim's scheduler to take on evicting it, before its grace begins
+
 
 @dataclass(eq=False)
 class Waiter:
@@ -41,7 +43,8 @@ class Waiter:
         victims = {o.holder.name: o.holder for o in lasting if o.holder and _can_evict(o)}
         if self.grace is None or not all(map(_can_evict, lasting)):
             return []
-        self.evictions.update(dict.fromkeys(victims, now + self.grace))
+        for name, victim in victims.items():
+            self.evictions[name] = now + self.grace + SEND_BACK_SECONDS * victim.is_scheduled
         return list(victims.values())
 
     def overdue_victims(self, obstacles: Sequence[Obstacle], now: float) -> list[Lease]:

@@ -10,6 +10,7 @@ from .processes import JobProcesses
 from .state import LeaseState
 
 _START_POLL_SECONDS = 0.05
+_LEAST_SECONDS = 1  # a scheduler that sees its job die first takes that for the job's own end
 
 
 class Preemptions:
@@ -36,7 +37,7 @@ class Preemptions:
             self._tasks[key] = in_background(self._evict(victims[key], key[0]))
 
     async def _evict(self, victim: Lease, waiter: Waiter) -> None:
-        is_told = await self._processes.send_back(victim)
+        is_told = victim.is_scheduled and await self._send_back(victim, waiter)
         # Its owner may be about to start it.
         while not (running := await self._running(victim)) and victim.owner:
             await asyncio.sleep(_START_POLL_SECONDS)
@@ -46,6 +47,15 @@ class Preemptions:
             await self._processes.all_exits_of(running)
         waiter.evictions[victim.name] = now()
         self._state.advance()
+
+    async def _send_back(self, victim: Lease, waiter: Waiter) -> bool:
+        """Begins the grace period. Returns whether the scheduler's signal will reach the job."""
+        assert waiter.grace is not None
+        has_begun = bool(await self._running(victim))
+        is_sent_back = await self._processes.send_back(victim)
+        waiter.evictions[victim.name] = now() + max(waiter.grace, _LEAST_SECONDS * is_sent_back)
+        self._state.advance()
+        return is_sent_back and has_begun
 
     async def _running(self, victim: Lease) -> list[ProcessId]:
         # A restart from a checkpoint gives the lease a new cgroup.

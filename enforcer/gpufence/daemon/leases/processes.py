@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...background import in_thread
 from ...errors import SchedulerError
+from ...ledger.waiters import SEND_BACK_SECONDS
 from ...model import Cgroup, Lease, ProcessId
 from ...node import exits, processes
 from ...node.cgroups import Hierarchy
@@ -16,7 +17,6 @@ from ...schedulers.api import Jobs
 from ...timeouts import Backoff, wait_for
 
 _MOST_NAMED = 8
-_SEND_BACK_SECONDS = 5  # of the grace period
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.001, 0.1
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class JobProcesses:
         """Whether the job's scheduler has taken on evicting it, and so will requeue it."""
         jobs = self._schedulers.get(lease.origin)
         try:
-            return jobs is not None and await wait_for(jobs.send_back(lease), _SEND_BACK_SECONDS)
+            return jobs is not None and await wait_for(jobs.send_back(lease), SEND_BACK_SECONDS)
         except (SchedulerError, asyncio.TimeoutError) as error:
             log.warning("%s may not be requeued: %s", lease, str(error) or "no answer")
             return False
