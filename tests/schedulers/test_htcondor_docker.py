@@ -36,6 +36,7 @@ def docker_pool(version, site=SITE, settings=None):
 @pytest.fixture(scope="module")
 def shared_pool(version):
     with docker_pool(version) as pool:
+        pool.environment["SITES_CLIENT"] = "/run/site/other"
         yield pool.start_fenced()
 
 
@@ -161,10 +162,10 @@ def test_jobs_that_follow_each_other_share_a_reading_until_the_next_edit(pool):
     pool.write(
         "/run/site/other", f'#!/bin/sh\necho other >>/run/site/calls; exec {CLIENT} "$@"', 0o755
     )
-    pool.write(f"{POOL}/config.d/60-edit", "DOCKER = /run/site/other\n")
+    pool.write(f"{POOL}/config.d/60-edit", "DOCKER = $ENV(SITES_CLIENT:/bin/false)\n")
     try:
-        calls = calls_of_a_job()
-        assert calls[calls.index("create") - 1] == "other"
+        for calls in (calls_of_a_job(), calls_of_a_job()):  # the daemon reads another value
+            assert calls[calls.index("create") - 1] == "other"
     finally:
         pool.sh(f"rm {POOL}/config.d/60-edit")
 

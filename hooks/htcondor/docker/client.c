@@ -20,6 +20,8 @@
 
 enum { OUTPUT_SIZE = 65536 };
 
+static char *client;
+
 static _Noreturn void fail(int status, const char *what, const char *why)
 {
 	fprintf(stderr, "gpufence: %s: %s\n", what, why);
@@ -130,7 +132,6 @@ static size_t count_of(char **words)
 
 static char **command_line(char **words, char **first)
 {
-	static char *client;
 	size_t at = 0, count = count_of(words) + count_of(first);
 	char **line = calloc(count + 3, sizeof(*line)), *program;
 
@@ -171,8 +172,10 @@ const char *ask_cgroup_driver(void)
 	char *words[] = { "info", NULL };
 	const struct recent *recent = recent_settings();
 
-	if (recent != NULL)
+	if (recent != NULL) {
+		client = strdup(recent->client);
 		return recent->driver;
+	}
 	if (read_output(command_line(words, words + 1), NULL, output, sizeof(output)) != 0)
 		return NULL;
 	if (strstr(output, "Cgroup Driver: systemd") || strstr(output, "cgroupManager: systemd"))
@@ -180,4 +183,11 @@ const char *ask_cgroup_driver(void)
 	if (strstr(output, "Cgroup Driver: cgroupfs") || strstr(output, "cgroupManager: cgroupfs"))
 		return "cgroupfs";
 	return NULL;
+}
+
+const char *plain_client(void)
+{
+	size_t length = client != NULL ? strspn(client, ALPHANUMERIC "/._- ") : PATH_MAX;
+
+	return length < PATH_MAX && client[length] == '\0' ? client : "";
 }

@@ -10,4 +10,7 @@ _Noreturn void run_client(char **words, char **first);
 /* "systemd" or "cgroupfs"; NULL if the engine does not say. */
 const char *ask_cgroup_driver(void);
 
+/* The site's DOCKER after that call. It is empty if it would need quoting. */
+const char *plain_client(void);
+
 #endif

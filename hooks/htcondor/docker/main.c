@@ -80,11 +80,12 @@ static void create_with_gpus(char **words)
 	static char reply[LINE_SIZE];
 	const char *driver = ask_cgroup_driver();
 	int patience_seconds = has_work_to_lose(job_variable) ? OUTAGE_SECONDS : RESTART_SECONDS;
-	char fields[64];
+	char fields[PATH_MAX + 64];
 	bool is_answered;
 
 	/* Even with no driver: the daemon may know it, and else keeps the job from coming back. */
-	snprintf(fields, sizeof(fields), ", \"driver\": \"%s\"", driver != NULL ? driver : "");
+	snprintf(fields, sizeof(fields), ", \"driver\": \"%s\", \"client\": \"%s\"",
+		 driver != NULL ? driver : "", plain_client());
 	is_answered = ask_daemon("fence-htcondor-container", fields, patience_seconds, reply,
 				 sizeof(reply));
 	if (has_stopped_asking() && is_enforcing())

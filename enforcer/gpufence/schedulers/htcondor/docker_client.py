@@ -16,6 +16,7 @@ from ...model import ProcessId
 from ...node import engines
 from . import SKIP_VARIABLE
 from .configuration import Reader
+from .requests import FenceContainer
 from .startd import Startd, local_name
 
 RECENT = paths.RUN / "htcondor-docker"
@@ -53,19 +54,23 @@ class DockerClient:
         self._recent: Recent | None = None
         self._reading: asyncio.Task[None] | None = None
 
-    async def extra_arguments(self, startd: Startd, starter: ProcessId, driver: str) -> str:
-        """Returns DOCKER_EXTRA_ARGUMENTS as that starter has it. `driver` is its wrapper's word."""
+    async def extra_arguments(
+        self, startd: Startd, starter: ProcessId, seen: FenceContainer
+    ) -> str:
+        """Returns DOCKER_EXTRA_ARGUMENTS as that starter has it."""
         kind = f"{startd.process.pid} {''.join(local_name(starter)[1:])}"
         recent = self._recent
-        if recent and recent.driver == driver and await in_thread(recent.holds_for, kind):
+        if recent and recent.driver == seen.driver and await in_thread(recent.holds_for, kind):
             return recent.extra_arguments
         try:
             return await startd.starters_setting(_EXTRA, starter)
         finally:
-            if not self._reading or self._reading.done():
-                self._reading = in_background(self._read(startd, starter, kind, driver))
+            if seen.driver and seen.client and (not self._reading or self._reading.done()):
+                self._reading = in_background(self._read(startd, starter, kind, seen))
 
-    async def _read(self, startd: Startd, starter: ProcessId, kind: str, driver: str) -> None:
+    async def _read(
+        self, startd: Startd, starter: ProcessId, kind: str, seen: FenceContainer
+    ) -> None:
         with contextlib.suppress(SchedulerError, OSError):  # the next job then reads for itself
             config, since = Reader(startd.run), int(time.time())
             sources = [*await config.sources(), *await config.directories()]
@@ -74,6 +79,7 @@ class DockerClient:
             client = await startd.starters_setting("DOCKER", starter, **{SKIP_VARIABLE: "true"})
             extra = await startd.starters_setting(_EXTRA, starter)
             has_command = any(each.endswith("|") for each in sources)  # its output can change
-            if client and client.isprintable() and not has_command:
-                self._recent = Recent(kind, since, client, driver, extra, changes)
+            # They differ where DOCKER depends on a variable that only HTCondor's daemons have.
+            if client == seen.client and not has_command:
+                self._recent = Recent(kind, since, client, seen.driver, extra, changes)
                 files.replace(RECENT, self._recent.for_wrapper(), 0o644)

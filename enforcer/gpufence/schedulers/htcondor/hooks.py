@@ -55,7 +55,7 @@ class HtcondorHooks(Hooks):
         return {"variables": self._variables(lease)}
 
     async def _fence_container(self, request: FenceContainer, caller: Caller) -> Reply:
-        lease, parent = await self._leases.fence_container(caller.require_process(), request.driver)
+        lease, parent = await self._leases.fence_container(caller.require_process(), request)
         return {"options": await in_thread(docker.options, lease, parent, self._variables(lease))}
 
     def _variables(self, lease: Lease) -> dict[str, str] | None:

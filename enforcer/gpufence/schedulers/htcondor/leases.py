@@ -19,6 +19,7 @@ from .advertiser import StartdAdvertiser
 from .awaited import AwaitedWrappers
 from .docker_client import DockerClient
 from .jobs import HtcondorJobs
+from .requests import FenceContainer
 from .successors import Successors
 
 
@@ -47,18 +48,20 @@ class HtcondorLeases:
             job = await in_thread(self._jobs.job_of, caller)
             return await self._lease(job, caller, uid, about)
 
-    async def fence_container(self, caller: ProcessId, driver: str) -> tuple[Lease, docker.Parent]:
+    async def fence_container(
+        self, caller: ProcessId, request: FenceContainer
+    ) -> tuple[Lease, docker.Parent]:
         """Leases a new cgroup, for the container that a starter's Docker client is to create."""
         starter = await in_thread(starters.that_runs_client, caller)
         uid = await in_thread(starters.job_uid, starter)
         async with self._request(caller, starter, uid) as about:
             slot = starters.slot_name(processes.command_line(starter))
-            driver = self._last_driver = driver or self._last_driver
+            driver = self._last_driver = request.driver or self._last_driver
             if not driver:
                 raise RefusedError("the site's DOCKER names no cgroup driver when asked for `info`")
             if (startd := self._jobs.startd_of(starter)) is None:
                 raise RefusedError(f"the starter, pid {starter.pid}, has exited")
-            extra = await self._docker_client.extra_arguments(startd, starter, driver)
+            extra = await self._docker_client.extra_arguments(startd, starter, request)
             parent = await in_thread(docker.parent_for, starter, slot, driver, extra)
             async with self._leases.making(parent.path):
                 cgroup = await in_thread(docker.make, self._jobs.hierarchy, parent)

@@ -36,6 +36,7 @@ class FenceContainer(_PlainRequest):
 
     op = "fence-htcondor-container"
     driver: str  # empty if the engine did not say
+    client: str = ""  # the site's DOCKER as the wrapper has read it, only ever compared
 
     def __post_init__(self) -> None:
         if self.driver not in (*DRIVERS, ""):
