@@ -98,10 +98,13 @@ def names_in(ad: Ad) -> Names:
     submitter = ad.get("remoteowner") or ad.get("remoteuser")
     account = str(ad.get("accountinggroup") or "").partition("@")[0]
     suffix = f".{str(submitter).partition('@')[0]}"
-    group = account.removesuffix(suffix) if account.endswith(suffix) else account.rpartition(".")[0]
+    stated = ad.get("acctgroup")
+    if account.endswith(suffix):
+        group = account.removesuffix(suffix)
+    else:
+        is_consistent = stated and account.startswith(f"{stated}.")
+        group = str(stated) if is_consistent else account.rpartition(".")[0]
     group = group or (account if f".{account}" != suffix else "")  # a group with no user
-    if (stated := ad.get("acctgroup")) and account.startswith(f"{stated}."):
-        group = str(stated)  # or else the site has replaced the user's choice
     return Names.of(submitter=submitter, group=group, global_id=ad.get("globaljobid"))
 
 
