@@ -31,6 +31,10 @@ def test_doctor_names_each_trap_and_its_line_mends_it(cluster, n1):
             cluster.append(finding["fix"])
             n1.check("doctor", code=0)
 
+    cluster.output("cp", EPILOG, ETC)
+    cluster.write(f"{ETC}/slurm.conf", sound.replace(EPILOG, f"{ETC}/gpufence-slurm-epilog"))
+    assert "is a copy" in n1.check("doctor")["found"]["unreachable-hook"]["message"]
+
     cluster.write(f"{ETC}/slurm.conf", f"Prolog=/bin/true\n{sound}")
     assert "hook-order" in n1.check("doctor", code=0)["found"]
     n1.configure('exempt_cgroups = ["/system.slice"]')

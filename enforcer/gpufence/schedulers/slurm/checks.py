@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpufence_hooks.slurm import HOOKS, SlurmError, slurmd
+from gpufence_hooks.slurm import FULL_HOOK, HOOKS, SlurmError, slurmd
 from gpufence_hooks.slurm.chain import TAKES_PATTERNS, is_hook, programs_named
 from gpufence_hooks.slurm.conf import Conf
 from gpufence_hooks.slurm.slurmd import Version
@@ -98,6 +98,9 @@ def _hook(
         if problem := problem or (why_closed_to_users(hook) if key == "TaskProlog" else None):
             fix = f"install gpufence under /opt or /usr; then: {_INTEGRATE}"
             yield Finding("unreachable-hook", f"Slurm cannot run {hook}: {problem}", fix)
+        elif key in ("Prolog", "Epilog") and not hook.resolve().with_name(FULL_HOOK).exists():
+            message = f"{hook} is a copy, and cannot run {FULL_HOOK}, which must lie beside it"
+            yield Finding("unreachable-hook", message, "replace it with a symbolic link")
         if Path(programs[0]) != hook:
             message = f"{programs[0]} runs before gpufence's {key}, which is skipped if that fails"
             yield note(
