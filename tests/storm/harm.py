@@ -18,7 +18,6 @@ _LINGERING_SECONDS = 10  # for which a cause that is gone can still show
 class Harm:
     def __init__(self, books):
         self._books = books
-        self._last_refusal = None  # of a Slurm job
 
     async def follow_quarantines(self):
         LOG.touch()
@@ -40,11 +39,13 @@ class Harm:
     def judge_drain(self, command, since, refused_job):
         self._books.counts["drains"] += 1
         if refused_job:
-            has_cause, self._last_refusal = refused_job.can_be_refused(), time.monotonic()
+            has_cause = refused_job.can_be_refused()
         elif found := _DRAIN_FOR_QUARANTINE.search(command):
             has_cause = self._has_cause(found)
-        else:  # the health check keeps the node drained for a while after a refusal
-            has_cause = self._books.failures_since(since) or self._last_refusal
+        else:  # for a while it repeats the cause of a refusal, which was judged by itself
+            reason = command.partition("Reason=gpufence: ")[2].splitlines()[0][:80]
+            refusal = rf"cannot fence job \d+: {re.escape(reason)}"
+            has_cause = self._books.failures_since(since) or re.search(refusal, LOG.read_text())
         if not has_cause:
             self._books.violate(f"needless drain: {command}")
 

@@ -57,7 +57,7 @@ class Startd:
         by_uuid = job.misses_hook or job.random.random() < 0.5
         ids = ",".join(GPUS[gpu].uuid[:12] if by_uuid else f"CUDA{gpu}" for gpu in job.gpus)
         self._ads[job] = {"Name": f"{job.slot}@node", "JobId": job.name, "AssignedGPUs": ids}
-        self.update(job, State="Claimed", DynamicSlot=True)
+        self.update(job, State="Claimed", Activity="Busy", DynamicSlot=True)
         return ids
 
     def update(self, job, **attributes):

@@ -47,6 +47,10 @@ def _drains_a_sound_node():
     SlurmHealth.quarantine_on = lambda *_: "GPU 0 (a0) at 0000:41:00.0 is quarantined: no"
 
 
+def _drains_after_any_fault():
+    SlurmHealth.problem_on = lambda *_: asyncio.sleep(0, "something was wrong")
+
+
 def _refuses_everyone():
     def refuse(*_):
         raise RefusedError("no")
@@ -82,13 +86,14 @@ def _leaks_a_descriptor():
     WritableLedger.forget = lambda *arguments: (os.dup(0), forget(*arguments))
 
 
-# Each with the start of the violation that it must cause.
+# Each with words of the violation that it must cause.
 BUGS = {
     "wrong open": _grants_a_neighbour,
     "lost /dev": _revokes_too_soon,
     "too few GPUs": _leases_only_the_first_gpu,
     "needless quarantine": _blames_an_exempt_holder,
     "needless drain": _drains_a_sound_node,
+    "something was wrong": _drains_after_any_fault,
     "needless refusal": _refuses_everyone,
     "overlap": _skips_teardown,
     "wrong signal": _kills_every_holder,

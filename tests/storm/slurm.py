@@ -15,6 +15,7 @@ SCOPE = "/system.slice/slurmstepd.scope"
 # A drain goes into a file that is named after the process that asked for it.
 _SCONTROL = f"""
 case "$*" in *State=DRAIN*) echo "$*" >>{HOME}/drains-$PPID ;; esac
+[ "$1" != requeue ] || {{ echo 'Only batch jobs are accepted' >&2; exit 1; }}
 [ "$4" != job ] || {{ echo "StartTime=$SLURM_TIME_FORMAT"; exec cat {HOME}/jobs/$5.gres; }}
 echo ' State=IDLE'; echo ' Gres=gpu:8'
 """
