@@ -7,7 +7,7 @@ import time
 from .service import LOG
 
 _QUARANTINE = re.compile(r"quarantined GPU (\d+) .*")
-_DRAIN_FOR_QUARANTINE = re.compile(r"GPU (\d+) \S+ at \S+ is quarantined: .*")
+_DRAIN_FOR_QUARANTINE = re.compile(r"GPU (\d+) \S+ (?:at \S+ )?is quarantined: .*")
 _PID = re.compile(r": pid (\d+) ")
 # That release says so if it is stopped during a scan. Later ones have other words.
 _FAULT_OF_FIRST_RELEASE = "could not be scanned for holders: the scanner died"

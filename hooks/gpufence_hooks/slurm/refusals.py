@@ -92,7 +92,7 @@ class Refusals:
 
     def may_have_drained(self) -> bool:
         """Whether a "Prolog error" on this node can be the result of a refusal."""
-        return any(map(Path.read_text, self._notes()))
+        return any(map(_text_of, self._notes()))
 
     def forget_drains(self) -> None:
         for note in self._notes():
@@ -107,12 +107,20 @@ class Refusals:
             if job and job.reason.replace("_", " ") == _HELD_BY_SLURM:
                 self._slurm.run("scontrol", "release", job.name)
             # Slurm's drain comes a moment after its hold, so such a note is kept a little longer.
-            if (text := note.read_text()) == _UNDRAINED:
-                note.write_text(_HEARD)
-            elif not text or time.time() - note.stat().st_mtime > _REPORT_SECONDS:
-                note.unlink()
+            with contextlib.suppress(FileNotFoundError):  # another check has removed it
+                if (text := note.read_text()) == _UNDRAINED:
+                    note.write_text(_HEARD)
+                elif not text or time.time() - note.stat().st_mtime > _REPORT_SECONDS:
+                    note.unlink()
 
     def _notes(self) -> list[Path]:
         with contextlib.suppress(FileNotFoundError):
             return [self._folder / name for name in os.listdir(self._folder) if name.isdecimal()]
         return []
+
+
+def _text_of(note: Path) -> str:
+    """Empty if another health check has just removed it."""
+    with contextlib.suppress(FileNotFoundError):
+        return note.read_text()
+    return ""
