@@ -16,6 +16,7 @@ from .timeouts import dismiss, now
 T = TypeVar("T")
 
 _MOST_IDLE_THREADS = 2
+_CLEAN_UP_SECONDS = 1
 
 log = logging.getLogger(__name__)
 _tasks: set["asyncio.Task[None]"] = set()  # asyncio itself keeps only weak references
@@ -34,6 +35,14 @@ def _finish(task: "asyncio.Task[None]") -> None:
     if not task.cancelled():
         with logging_errors():
             task.result()
+
+
+async def cancel_other_tasks() -> None:
+    """asyncio.run cancels only once, and a task that is starting a child then waits for ever."""
+    while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=_CLEAN_UP_SECONDS)
 
 
 @contextlib.contextmanager

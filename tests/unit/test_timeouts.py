@@ -2,6 +2,8 @@ import asyncio
 
 import pytest
 
+from gpufence.background import cancel_other_tasks
+from gpufence.node import workers
 from gpufence.timeouts import wait_for
 
 
@@ -35,3 +37,16 @@ def test_late_work_has_cleaned_up_before_the_timeout_is_raised():
 
     asyncio.run(give_up())
     assert steps == ["cleaned up", "raised"]
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("turns", range(1, 5))
+def test_the_daemons_exit_ends_a_task_that_is_starting_a_child(turns):
+    async def main():
+        starting = asyncio.create_task(workers.start("gpufence.scan.worker", longest_line=100))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await cancel_other_tasks()
+        assert starting.done()
+
+    asyncio.run(main())

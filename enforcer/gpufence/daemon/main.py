@@ -12,7 +12,7 @@ from pathlib import Path
 from gpufence_hooks import modes
 
 from .. import files, paths, schedulers, store
-from ..background import in_background, in_thread, logging_errors
+from ..background import cancel_other_tasks, in_background, in_thread, logging_errors
 from ..config import Config
 from ..errors import ConfigError, GpufenceError, NodeError, describe
 from ..fence.writer import FenceWriter
@@ -114,6 +114,7 @@ async def _serve(config: Config, config_file: Path, before: str, manager: Servic
     try:
         await parts.serve(manager, before)
     finally:
+        await cancel_other_tasks()
         parts.audit_log.writer.flush()
 
 
