@@ -57,7 +57,7 @@ class Storm:
             await self._rage(leases / 2 * number / lifetimes, faults)
             await self._reboot(into_release=number < lifetimes)
 
-        for share in (0.6, 1):
+        for share in (0.75, 1):  # a daemon takes some 1,000 leases to reach its working size
             await self._rage(share * leases, list(self._faults.others))
             await self._settle(before)
             self.usage.append((self.books.counts["leases"], usage_of(self._service.daemon.pid)))
