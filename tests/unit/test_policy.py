@@ -1,11 +1,13 @@
 """Who waits, who is refused and who is killed, and when."""
 
 import asyncio
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 from gpufence import store
+from gpufence.daemon.audit.usage import UsageRecords
 from gpufence.errors import JobEndedError, NodeError, RefusedError
 from gpufence.node.gpu_memory import Usage
 from gpufence.schedulers.api import Verdict
@@ -391,3 +393,16 @@ def test_a_step_that_fails_early_does_not_stop_the_next(on_a_node):
             node.state.repair()
         await node.teardowns.release(held)
         assert node.opens(await request) == {0}
+
+
+def test_a_stop_just_after_a_jobs_first_sample_records_no_use(on_a_node):
+    @on_a_node
+    async def _(node):
+        usage = UsageRecords(node.state, bool, SimpleNamespace())
+        await node.ask("a", 0)
+        usage.follow()
+        await asyncio.sleep(0.0005)
+        usage.note_scan([])
+        await asyncio.sleep(1)
+        await usage.stop()
+        assert usage.take(node.state.ledger.get("a")) == {}

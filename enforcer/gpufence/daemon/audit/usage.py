@@ -78,8 +78,8 @@ class UsageRecords:
     def record(self, after_seconds: float) -> None:
         for lease in self._state.ledger:
             use = self._uses.get(lease.identity)
-            if use and use.seconds > after_seconds and lease.gpus and not lease.provisional:
-                fields = self.take(lease)
+            is_due = use and use.seconds > after_seconds and lease.gpus and not lease.provisional
+            if is_due and (fields := self.take(lease)):
                 share = sum(fields["held_seconds"]) / (len(lease.gpus) * fields["sampled_seconds"])
                 message = (
                     f"{lease} held its GPUs for {share:.0%} of {fields['sampled_seconds']:.0f} s"
