@@ -34,6 +34,7 @@ class Storm:
         self.usage = []
         self._seed = seed
         self._random = Random(seed)
+        self._dealer, self._decks = Random(f"{seed}/faults"), {}  # no timing changes their order
         self._numbers = itertools.count(1)
         self._jobs, self._troubles, self._bystanders = set(), set(), []
         self._is_raging = False
@@ -116,13 +117,14 @@ class Storm:
 
     async def _rage(self, leases, faults):
         """Each kind of fault has its turn before any comes again. The jobs go on afterwards."""
-        counts, deck = self.books.counts, []
+        counts, deck = self.books.counts, self._decks.setdefault(tuple(faults), [])
         for slot in range(1, SLOTS + 1) if not self._is_raging else ():
             self._in_background(self._fill_slot(slot), self._jobs)
         self._is_raging = True
         while counts["leases"] < leases:
-            due = min(counts["leases"] + self._random.uniform(0, 2 * LEASES_BETWEEN_FAULTS), leases)
-            if deck := deck or self._random.sample(faults, len(faults)):
+            due = min(counts["leases"] + self._dealer.uniform(0, 2 * LEASES_BETWEEN_FAULTS), leases)
+            deck += [] if deck else self._dealer.sample(faults, len(faults))
+            if deck:
                 self._in_background(self._faults.cause(deck.pop()), self._troubles)
             await until(lambda due=due: counts["leases"] >= due, "more leases", seconds=300)
         while self._troubles:

@@ -1,16 +1,19 @@
 """The daemon, with a planted bug or none. Each shows that one of the storm's checks can fail."""
 
 import asyncio
+import contextlib
 import os
 import signal
-import time
 from dataclasses import replace
+from itertools import filterfalse
+from pathlib import Path
 
 from gpufence.daemon.leases.admission import Admission
 from gpufence.daemon.leases.own_cgroups import OwnCgroups
 from gpufence.daemon.leases.state import LeaseState
 from gpufence.daemon.leases.teardown import Teardowns
 from gpufence.errors import RefusedError
+from gpufence.fence.writer import FenceWriter
 from gpufence.ledger.writable import WritableLedger
 from gpufence.model import Lease
 from gpufence.node import processes
@@ -26,8 +29,14 @@ def _grants_a_neighbour():
 
 
 def _revokes_too_soon():
-    devices = Lease.devices.fget
-    Lease.devices = property(lambda it: devices(it) if time.time() < it.began + 2 else set())
+    def has_begun(lease):
+        with contextlib.suppress(OSError, IndexError):
+            pid = Path(f"/sys/fs/cgroup{lease.cgroups[0].path}/cgroup.procs").read_text().split()[0]
+            return "(job) S" in Path(f"/proc/{pid}/stat").read_text()
+        return False
+
+    apply = FenceWriter.apply
+    FenceWriter.apply = lambda it, leases, *rest: apply(it, filterfalse(has_begun, leases), *rest)
 
 
 def _leases_only_the_first_gpu():
@@ -47,8 +56,8 @@ def _drains_a_sound_node():
     SlurmHealth.quarantine_on = lambda *_: "GPU 0 (a0) at 0000:41:00.0 is quarantined: no"
 
 
-def _drains_after_any_fault():
-    SlurmHealth.problem_on = lambda *_: asyncio.sleep(0, "something was wrong")
+def _drains_with_no_refusal():
+    SlurmHealth.quarantine_on = lambda *_: "something was wrong"
 
 
 def _refuses_everyone():
@@ -93,7 +102,7 @@ BUGS = {
     "too few GPUs": _leases_only_the_first_gpu,
     "needless quarantine": _blames_an_exempt_holder,
     "needless drain": _drains_a_sound_node,
-    "something was wrong": _drains_after_any_fault,
+    "something was wrong": _drains_with_no_refusal,
     "needless refusal": _refuses_everyone,
     "overlap": _skips_teardown,
     "wrong signal": _kills_every_holder,
