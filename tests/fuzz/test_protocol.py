@@ -66,7 +66,10 @@ def spoiled(lines):
 
 
 def hook_hears(line):
-    with mock.patch.object(link, "_exchange", return_value=line):
+    with (
+        mock.patch.object(link, "send"),
+        mock.patch.object(link, "_await_reply", return_value=line),
+    ):
         return link.ask("slurm-health", 0, math.inf)
 
 
