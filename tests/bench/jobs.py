@@ -15,7 +15,7 @@ def measure(scale):
         fenced.start_fenced()
         for gpus, name, target in ((0, "without GPUs", 1.03), (1, "with one GPU", 1.25)):
             gaps = in_turns(
-                scaled(12, scale),
+                scaled(24, scale),
                 native=lambda gpus=gpus: _gap(native, scaled(JOBS, scale, least=3), gpus),
                 fenced=lambda gpus=gpus: _gap(fenced, scaled(JOBS, scale, least=3), gpus),
             )
