@@ -180,13 +180,15 @@ class Lives:
             await self._slurm.check_health()
         if "damaged ledger" not in faults:
             return
-        for lease in (await insist("status"))["leases"]:
-            if lease["origin"] != "recovered" or not _is_of(job, lease):
-                continue
-            if not job.cgroup_is_reused:  # its cgroup can be the next job's
+        leases = [each for each in (await insist("status"))["leases"] if _is_of(job, each)]
+        for lease in leases:
+            # A reused cgroup can be the next job's.
+            if lease["origin"] == "recovered" and not job.cgroup_is_reused:
                 await insist("release", name=lease["name"])
                 self._books.counts["the admin released a recovered lease"] += 1
-        if job.cgroup_is_reused and not job.is_gone.is_set():
+        # A scheduler's job that was in teardown is rebuilt with no GPU, and so keeps no lease.
+        lost_its_teardown = type(job.origin) in (Docker, Slurm) and not leases
+        if (job.cgroup_is_reused or lost_its_teardown) and not job.is_gone.is_set():
             job.kill_by_hand()
             self._books.counts["the admin killed the orphans of a recovered lease"] += 1
 
