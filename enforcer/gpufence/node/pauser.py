@@ -86,7 +86,7 @@ class _Pauser:
             thawing = contextlib.ExitStack()
             thawing.enter_context(freezer.freezing(self._hierarchy, cgroup))
             self.frozen[cgroup.id] = time.monotonic(), thawing
-            print(json.dumps(cgroup), flush=True)
+            os.write(1, f"{json.dumps(cgroup)}\n".encode())
 
     def _watch_parents(self) -> bool:
         """The cgroup above each too, which tells when a parent is made. True if that is news."""
@@ -129,6 +129,8 @@ def main() -> None:
                 *lines, unread = (unread + piece).split(b"\n")
                 for line in lines:
                     pauser.obey(json.loads(line))
+    except BrokenPipeError:
+        pass  # the daemon has died
     finally:
         for cgroup_id in list(pauser.frozen):
             pauser.thaw(cgroup_id)
