@@ -63,7 +63,10 @@ def test_a_repeated_hook_changes_nothing(cluster, n1):
 @pytest.mark.parametrize("mode", ["CANCEL", "REQUEUE"])
 def test_preemption(cluster, n1, mode):
     cluster.set_up(f"PreemptType=preempt/partition_prio\nPreemptMode={mode}").launch()
-    victim = cluster.submit(f"trap '' TERM; {ORPHAN}; $report; pause 1", "--gres=gpu:3").paused()
+    # If the script itself outlasts KillWait, 24.11.5's extern step can hang before any Epilog runs.
+    hears_again = "trap - TERM; " * (cluster.version == "24")
+    script = f"trap '' TERM; {ORPHAN}; {hears_again}$report; pause 1"
+    victim = cluster.submit(script, "--gres=gpu:3").paused()
     urgent = cluster.submit(f"{WHO_IS_LEFT}; pause 1", "--gres=gpu:2", "-p", "high", user="bob")
     assert urgent.paused().output.startswith("left=\n") and urgent.reports == [({0, 1}, "0,1")]
     assert list(n1.leases()) == [urgent.id]
