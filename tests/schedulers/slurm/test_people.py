@@ -28,7 +28,8 @@ def test_case_66_tasks_and_components_go_by_the_ids_that_squeue_shows(cluster, n
     n1.await_no_lease()
     rows = json.loads(n1.output(GPUFENCE, "report", "--json", "--by=group"))["rows"]
     # A daemon that has only just met slurmd can adopt a job, with no account, ahead of its Prolog.
-    assert {row["group"]: row["jobs"] for row in rows if row["group"] != NO_GROUP} == {"physics": 2}
+    groups = [(row["group"], row["jobs"]) for row in rows if row["group"] != NO_GROUP]
+    assert groups == [("physics", 2)]
 
     part = ("--gres=gpu:1", "sleep", "60")
     cluster.start("srun", "-wn2", *part, ":", "-wn1", *part, user="bob")
