@@ -155,6 +155,13 @@ def test_a_damaged_queue_gives_no_job_or_uid_that_it_does_not_name(text):
             record.runs_on("n1")
 
 
+@given(st.dictionaries(st.integers(1, 99).map(str), st.none() | st.text("1é|", min_size=1)))
+def test_each_job_gets_its_own_account(accounts):
+    text = "".join(f"{job}|{account or '(null)'}|\n" for job, account in accounts.items())
+    assert {job: controller.parse_account(text, job) for job in accounts} == accounts
+    assert controller.parse_account(text, "0") is None
+
+
 def gres_line(kind, count, files):
     return f"slurmd: Gres Name={kind} Type=a Count={count} Index=9 ID=1 File={files} Links=\n"
 

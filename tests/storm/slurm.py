@@ -19,6 +19,10 @@ case "$*" in *State=DRAIN*) echo "$*" >>{HOME}/drains-$PPID ;; esac
 [ "$4" != job ] || {{ echo "StartTime=$SLURM_TIME_FORMAT"; exec cat {HOME}/jobs/$5.gres; }}
 echo ' State=IDLE'; echo ' Gres=gpu:8'
 """
+_SQUEUE = f"""
+case "$*" in *Account*) exit ;; esac
+for last; do :; done; cat {HOME}/jobs/"${{last#*=}}" 2>&- || :
+"""
 
 
 class Slurm(Origin):
@@ -31,7 +35,7 @@ class Slurm(Origin):
         publish("slurm.conf", "PrologFlags=Contain\n")
         install_tool("slurmd", f"[ $1 = -V ] && echo slurm 24.11.0 || cat {HOME}/devices")
         install_tool("scontrol", _SCONTROL)
-        install_tool("squeue", f'for last; do :; done; cat {HOME}/jobs/"${{last#*=}}" 2>&- || :')
+        install_tool("squeue", _SQUEUE)
         shutil.rmtree(HOME / "jobs", ignore_errors=True)
         (HOME / "jobs").mkdir()
         shutil.copy("/bin/sh", HOME / "slurmd-wlm")

@@ -145,6 +145,15 @@ def test_downtime_is_not_counted_although_the_new_daemon_writes_before_its_start
     assert column(tmp_path, "node", "gpu_hours") == {"n1": 1}
 
 
+def test_a_group_that_is_found_later_gets_the_whole_lease(tmp_path):
+    named = OLD | {"group": "physics"}
+    write(
+        tmp_path / "n1.jsonl", [N2[0], record(1, "kept", **named), record(3, "handover", **named)]
+    )
+    assert column(tmp_path, "group", "gpu_hours") == {"physics": 3}
+    assert column(tmp_path, "group", "jobs") == {"physics": 1}
+
+
 def test_a_users_text_is_no_formula(trails):
     header, *rows = csv.reader(io.StringIO(run("report", "--csv", "--by=group", trails).stdout))
     assert header[:3] == ["group", "jobs", "gpu_hours"]

@@ -69,6 +69,8 @@ def _follow(
         key = ("leased", since)
         if span := spans.get(key):
             span.paused_at = None
+            if record.get("group"):  # an adopted job's is found after its lease
+                span.record = span.record | {"group": record["group"]}
             if event == "lease":  # it has been given more GPUs
                 yield _amount(key, span, at)
                 spans[key] = _Open(record, at, is_first=False)

@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 from ..config import Config
 from ..ledger import Ledger
 from ..model import Cgroup, Gpu, Lease, Miss, ProcessId
+from ..names import Names
 from ..node.cgroups import Hierarchy
 from ..trail import Record
 from .api import Job
@@ -52,8 +53,8 @@ class Leases(Protocol):
     def enlarge(self, lease: Lease, gpus: Sequence[Gpu], shared: Sequence[str]) -> Lease:
         """Adds whichever of these GPUs a live lease lacks."""
 
-    def set_alias(self, lease: Lease, alias: str) -> None:
-        """Adds the id that users know a running job by."""
+    def add_names(self, lease: Lease, names: Names) -> None:
+        """Gives a running job whichever of these names it lacks."""
 
     async def release(self, lease: Lease) -> None:
         """Ends a lease, and returns after its teardown."""

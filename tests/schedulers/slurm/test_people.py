@@ -2,11 +2,16 @@
 
 import json
 
-from gpufence.report.totals import NO_GROUP
+import pytest
+
 from support.guest import eventually
 from support.node import GPUFENCE, one_line
 
 HOSTS = {"n1": 4, "n2": 4}
+
+
+def groups_on(host):
+    return {name: each["group"] for name, each in host.leases().items()}
 
 
 def test_case_66_tasks_and_components_go_by_the_ids_that_squeue_shows(cluster, n1):
@@ -27,15 +32,65 @@ def test_case_66_tasks_and_components_go_by_the_ids_that_squeue_shows(cluster, n
     array.resume()
     n1.await_no_lease()
     rows = json.loads(n1.output(GPUFENCE, "report", "--json", "--by=group"))["rows"]
-    # A daemon that has only just met slurmd can adopt a job, with no account, ahead of its Prolog.
-    groups = [(row["group"], row["jobs"]) for row in rows if row["group"] != NO_GROUP]
-    assert groups == [("physics", 2)]
+    # A daemon that has only just met slurmd can adopt a job, which its Prolog then leases anew.
+    leased = [each["job"] for each in n1.log() if each["event"] == "lease"]
+    assert len(set(leased)) == 2
+    assert [(row["group"], row["jobs"]) for row in rows] == [("physics", len(leased))]
 
     part = ("--gres=gpu:1", "sleep", "60")
     cluster.start("srun", "-wn2", *part, ":", "-wn1", *part, user="bob")
     [alias] = eventually(lambda: {e["alias"] for e in n1.leases().values()} - {None}, "its alias")
     assert alias.endswith("+1") and alias in cluster.output("squeue", "-ho", "%i").split()
     assert n1.check("verify", "--job", alias, code=0)["user"] == "bob"
+
+
+def test_a_job_that_met_no_prolog_is_reported_under_its_account(cluster, n1):
+    n1.stop_daemon()
+    n1.output(GPUFENCE, "disarm")
+    cluster.set_up(cgroup="ConstrainDevices=yes", integrate=False).launch()
+    older = cluster.submit("pause 1", "--gres=gpu:1", "--account=physics").paused()
+    n1.start_daemon()
+    # Slurm checks no account here, so this one can look like the line of a job.
+    odd = "a\n9|9|running|0|root|n1|||||"
+    newer = cluster.submit("$report; pause 1", "--gres=gpu:1", f"--account={odd}").paused()
+    plain = cluster.submit("pause 1", "--gres=gpu:1").paused()
+    assert newer.reports == [({1}, "0")]
+    groups = {older.id: "physics", newer.id: odd.replace("\n", "\\n"), plain.id: None}
+    eventually(lambda: groups_on(n1) == groups, "their accounts")
+    rows = json.loads(n1.output(GPUFENCE, "report", "--json", "--by=group"))["rows"]
+    assert {row["group"] for row in rows} == {each or "(no group)" for each in groups.values()}
+    cluster.cancel_all()
+    n1.check_health()
+    n1.await_no_lease()
+    n1.stop_daemon()
+
+
+@pytest.mark.parametrize(
+    "trouble", ["exit 1", "while [ -e /run/trouble ]; do sleep 0.2; done"], ids=["fails", "hangs"]
+)
+def test_no_job_waits_for_its_account(cluster, n1, trouble):
+    cluster.set_up(cgroup="ConstrainDevices=yes", integrate=False).launch()
+    # A site's wrapper, with a default layout of its own.
+    wrapper = f"""#!/bin/sh
+        case "$*" in *Account*) touch /run/asked; [ ! -e /run/trouble ] || {trouble} ;; esac
+        SQUEUE_FORMAT=%u exec /run/real-squeue "$@"
+    """
+    n1.write("/run/squeue", wrapper)
+    n1.sh("cp /usr/bin/squeue /run/real-squeue && chmod +x /run/squeue && touch /run/trouble")
+    n1.sh("mount --bind /run/squeue /usr/bin/squeue")
+    try:
+        n1.output("sleep", "4")  # the daemon looks for a new slurmd every two seconds
+        job = cluster.submit("$report; pause 1", "--gres=gpu:1", "--account=physics").paused()
+        eventually(lambda: n1.exists("/run/asked"), "the query")
+        assert job.reports == [({0}, "0")] and groups_on(n1) == {job.id: None}
+        n1.sh("rm /run/trouble")
+        eventually(lambda: groups_on(n1) == {job.id: "physics"}, "the account")
+    finally:
+        n1.sh("umount --lazy /usr/bin/squeue")
+    cluster.cancel_all()
+    n1.check_health()
+    n1.await_no_lease()
+    n1.stop_daemon()
 
 
 def test_the_owner_of_a_refused_job_learns_why_without_root(cluster, n1):

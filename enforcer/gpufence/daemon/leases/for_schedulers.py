@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from ...background import in_thread
 from ...fence import Fence
 from ...model import Cgroup, Gpu, Lease, ProcessId
+from ...names import Names
 from ...schedulers.api import Job, Jobs
 from .adoption import Adoption
 from .negotiation import Negotiator
@@ -43,8 +44,8 @@ class SchedulerLeases:
     def enlarge(self, lease: Lease, gpus: Sequence[Gpu], shared: Sequence[str]) -> Lease:
         return self.queue.enlarge(lease, gpus, shared)
 
-    def set_alias(self, lease: Lease, alias: str) -> None:
-        self.queue.set_alias(lease, alias)
+    def add_names(self, lease: Lease, names: Names) -> None:
+        self.queue.add_names(lease, names)
 
     async def release(self, lease: Lease) -> None:
         await self.teardowns.release(lease)

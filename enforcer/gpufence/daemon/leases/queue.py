@@ -12,6 +12,7 @@ from ...ledger import obstacles
 from ...ledger.obstacles import BlockedError
 from ...ledger.waiters import Waiter
 from ...model import Cgroup, Gpu, Lease, ProcessId, State
+from ...names import Names
 from ...timeouts import dismiss, now
 from ..audit.log import AuditLog
 from . import patience
@@ -134,11 +135,12 @@ class LeaseQueue:
         self._audit_log.adopted(lease)
         return lease
 
-    def set_alias(self, lease: Lease, alias: str) -> None:
+    def add_names(self, lease: Lease, names: Names) -> None:
         current = self._ledger.get(lease.name)
         if current and current.identity == lease.identity:
-            named = replace(current, known_as=current.known_as._replace(alias=alias))
-            self._audit_log.named(self._state.put(named))
+            both = Names(*(old or new for old, new in zip(current.known_as, names, strict=True)))
+            if both != current.known_as:
+                self._audit_log.named(self._state.put(replace(current, known_as=both)))
 
     def _clear_away_the_dead(self, wanted: Lease) -> None:
         """The news of a rival's exit may still be on its way, and must cost nobody a refusal."""

@@ -48,8 +48,8 @@ class Aliases:
                 except SchedulerError:
                     await asyncio.sleep(_RETRY_SECONDS)
                     return
-                if record and record.known_as.alias:
-                    self._daemon.leases.set_alias(lease, record.known_as.alias)
+                if record:
+                    self._daemon.leases.add_names(lease, record.known_as)
             self._settled.add(lease.identity)
 
     def _has_hint(self, lease: Lease) -> bool | None:

@@ -25,6 +25,7 @@ _FIELDS = (
 # In any other state a job has not begun, or has given its resources back.
 _LIVE_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
 _ASKS_FOR_A_SHARE = re.compile(rf"(?:^|,)(?:gres[/:])?(?:{'|'.join(SHARED_KINDS)})\b")
+_NO_SUCH_JOB = "Invalid job id"
 _CANNOT_BE_REQUEUED = re.compile("Only batch jobs|operation is presently disabled")
 _DETAIL = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=\d+ GRES=(.*)\n", re.M)
 _DETAILS = re.compile(f"(?:{_DETAIL.pattern})+", re.M)
@@ -82,13 +83,23 @@ class Controller:
         try:
             records = await self._queue("--states=all", f"--jobs={job_id}")
         except SchedulerError as error:
-            if "Invalid job id" in str(error):
+            if _NO_SUCH_JOB in str(error):
                 return None
             raise
         return next((each for each in records if each.id == job_id), None)
 
     async def jobs_on(self, node: str) -> list[Record]:
         return await self._queue(f"--states={','.join(_LIVE_STATES)}", f"--nodelist={node}")
+
+    async def account_of(self, job_id: str) -> str | None:
+        """A query of its own, because a user can put any text into an account."""
+        options = ("--all", "--noheader", "--Format=JobID:|,Account:|", f"--jobs={job_id}")
+        try:
+            return parse_account(await self._run("squeue", *options), job_id)
+        except SchedulerError as error:
+            if _NO_SUCH_JOB in str(error):
+                return None
+            raise
 
     async def sluids_on(self, node: str) -> dict[str, str]:
         """Each job's SLUID, by its id. Only for a Slurm that has them."""
@@ -153,6 +164,12 @@ def parse_queue(output: str) -> list[Record]:
         shares = any(map(_ASKS_FOR_A_SHARE.search, requests))
         records.append(Record(job_id, own_name, state, int(uid), user, nodes, shares))
     return records
+
+
+def parse_account(output: str, job_id: str) -> str | None:
+    """The plain id of an array's last task also lists the other tasks."""
+    account = f"\n{output}".partition(f"\n{job_id}|")[2].partition("|\n")[0]
+    return None if account in ("", "(null)") else account
 
 
 def parse_job_gres(text: str, node: str, mark: str) -> str | None:

@@ -11,6 +11,7 @@ from ...timeouts import wait_for
 from ..api import Caller, Hooks, Route
 from ..services import Daemon
 from . import numbering
+from .accounts import Accounts
 from .aliases import Aliases
 from .health import SlurmHealth
 from .jobs import SlurmJobs
@@ -30,6 +31,7 @@ class SlurmHooks(Hooks):
         self._daemon = daemon
         self._health = SlurmHealth(jobs, daemon)
         self._leases = SlurmLeases(jobs, daemon, self._health)
+        self._accounts = Accounts(jobs, daemon, self._leases)
         self._watch = SlurmWatch(jobs, daemon, self._leases)
 
     def routes(self) -> list[Route]:
@@ -44,6 +46,7 @@ class SlurmHooks(Hooks):
 
     async def look(self, arrivals: Sequence[Arrival]) -> None:
         self._aliases.look()
+        self._accounts.look()
         self._watch.look(arrivals)
 
     def on_change(self) -> None:

@@ -156,6 +156,8 @@ class SlurmLeases:
         for lease in self._leases_of(job):
             [cgroup] = lease.cgroups
             if lease.state is State.LEASED and cgroup.path == path:
+                with logging_errors():  # one that the daemon made has no account yet
+                    self._leases.add_names(lease, _names_from(hook))
                 is_running = await self._has_slurmstepd(cgroup, hook)
                 is_unused = not await self._jobs.has_begun(cgroup)
                 is_same = [gpu.key for gpu in lease.gpus] == [gpu.key for gpu in gpus]
