@@ -25,7 +25,6 @@ _FIELDS = (
 # In any other state a job has not begun, or has given its resources back.
 _LIVE_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
 _ASKS_FOR_A_SHARE = re.compile(rf"(?:^|,)(?:gres[/:])?(?:{'|'.join(SHARED_KINDS)})\b")
-_NO_SUCH_JOB = "Invalid job id"
 _CANNOT_BE_REQUEUED = re.compile("Only batch jobs|operation is presently disabled")
 _DETAIL = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=\d+ GRES=(.*)\n", re.M)
 _DETAILS = re.compile(f"(?:{_DETAIL.pattern})+", re.M)
@@ -80,31 +79,21 @@ class Controller:
 
     async def job(self, job_id: str) -> Record | None:
         """None if it answers, and has no such job. Asking for several at once fetches all."""
-        try:
-            records = await self._queue("--states=all", f"--jobs={job_id}")
-        except SchedulerError as error:
-            if _NO_SUCH_JOB in str(error):
-                return None
-            raise
+        records = parse_queue(await self._list_job(job_id, _FIELDS, "--states=all"))
         return next((each for each in records if each.id == job_id), None)
 
     async def jobs_on(self, node: str) -> list[Record]:
-        return await self._queue(f"--states={','.join(_LIVE_STATES)}", f"--nodelist={node}")
+        states = f"--states={','.join(_LIVE_STATES)}"
+        return parse_queue(await self._list(_FIELDS, states, f"--nodelist={node}"))
 
     async def account_of(self, job_id: str) -> str | None:
         """A query of its own, because a user can put any text into an account."""
-        options = ("--all", "--noheader", "--Format=JobID:|,Account:|", f"--jobs={job_id}")
-        try:
-            return parse_account(await self._run("squeue", *options), job_id)
-        except SchedulerError as error:
-            if _NO_SUCH_JOB in str(error):
-                return None
-            raise
+        return parse_account(await self._list_job(job_id, ("JobID", "Account")), job_id)
 
     async def sluids_on(self, node: str) -> dict[str, str]:
         """Each job's SLUID, by its id. Only for a Slurm that has them."""
-        options = ("--all", "--noheader", "--Format=JobID:|,SLUID:|", f"--nodelist={node}")
-        return dict(re.findall(r"^([0-9]+)\|(s\w+)\|$", await self._run("squeue", *options), re.M))
+        output = await self._list(("JobID", "SLUID"), f"--nodelist={node}")
+        return dict(re.findall(r"^([0-9]+)\|(s\w+)\|$", output, re.M))
 
     async def gres_of(self, job: Record, node: str) -> str | None:
         """What a job was given on one node, such as gpu:a100:2(IDX:0,2). None if nothing says."""
@@ -141,9 +130,18 @@ class Controller:
             raise SchedulerError(f"Slurm has {len(names)} nodes for this host, and not one")
         return names[0] if names else socket.gethostname().partition(".")[0]
 
-    async def _queue(self, *filters: str) -> list[Record]:
-        layout = "--Format=" + ",".join(f"{field}:|" for field in _FIELDS)
-        return parse_queue(await self._run("squeue", "--all", "--noheader", layout, *filters))
+    async def _list(self, fields: Sequence[str], *filters: str) -> str:
+        layout = "--Format=" + ",".join(f"{field}:|" for field in fields)
+        return await self._run("squeue", "--all", "--noheader", layout, *filters)
+
+    async def _list_job(self, job_id: str, fields: Sequence[str], *filters: str) -> str:
+        """Empty if the controller answers, and has no such job."""
+        try:
+            return await self._list(fields, *filters, f"--jobs={job_id}")
+        except SchedulerError as error:
+            if "Invalid job id" in str(error):
+                return ""
+            raise
 
     async def _show(self, kind: str, name: str, variables: Mapping[str, str]) -> str:
         return await self._run("scontrol", "--all", "--details", "show", kind, name, **variables)
