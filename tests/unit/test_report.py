@@ -147,9 +147,11 @@ def test_downtime_is_not_counted_although_the_new_daemon_writes_before_its_start
 
 def test_a_group_that_is_found_later_gets_the_whole_lease(tmp_path):
     named = OLD | {"group": "physics"}
+    leased = record(0, "lease", **OLD, seconds=30.0)
     write(
-        tmp_path / "n1.jsonl", [N2[0], record(1, "kept", **named), record(3, "handover", **named)]
+        tmp_path / "n1.jsonl", [leased, record(1, "kept", **named), record(3, "handover", **named)]
     )
+    assert column(tmp_path, "group", "wait_seconds") == {"physics": 30}
     assert column(tmp_path, "group", "gpu_hours") == {"physics": 3}
     assert column(tmp_path, "group", "jobs") == {"physics": 1}
 

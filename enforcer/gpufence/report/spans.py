@@ -28,6 +28,7 @@ class _Open:
     record: Record
     start: float
     is_first: bool = True
+    wait: Amount | None = None  # kept until the span ends, when the job's group is known
     paused_at: float | None = None  # its last sign of life, while a restart leaves it in doubt
 
 
@@ -47,7 +48,7 @@ def amounts(records: Iterable[Record], is_live: bool) -> Iterator[Amount]:
                 span.start, span.is_first, span.paused_at = at, False, span.paused_at and at
         if event not in ("kept", "loss"):  # a start's own follow it at once
             for key in [key for key, span in spans.items() if span.paused_at]:
-                yield _amount(key, spans.pop(key), last)
+                yield from _close(key, spans.pop(key), last)
         if event == "start":
             began = record.get("began") or record["time"]
             earlier = (each for each in reversed(recent) if stamp(each) <= began)
@@ -72,23 +73,23 @@ def _follow(
             if record.get("group"):  # an adopted job's is found after its lease
                 span.record = span.record | {"group": record["group"]}
             if event == "lease":  # it has been given more GPUs
-                yield _amount(key, span, at)
+                yield from _close(key, span, at)
                 spans[key] = _Open(record, at, is_first=False)
         else:
             spans[key] = _Open(record, min(max(moment(since).timestamp(), first), at))
         if event == "handover":
-            yield _amount(key, spans.pop(key), at)
+            yield from _close(key, spans.pop(key), at)
         if record.get("sampled_seconds"):
             yield Amount("use", record, at - record["sampled_seconds"], at)
         if event == "lease" and record.get("seconds", 0) >= _LONG_WAIT_SECONDS:
-            yield Amount("wait", record, at, at)
+            spans[key].wait = Amount("wait", record, at, at)
     elif event in ("quarantine", "resume") or (event == "kept" and "by_admin" in record):
         for gpu in record.get("gpus", ()):
             key = ("quarantined", gpu["id"])
             if event != "resume":
                 spans.setdefault(key, _Open(record | {"gpus": [gpu]}, at))
             elif key in spans:
-                yield _amount(key, spans.pop(key), at)
+                yield from _close(key, spans.pop(key), at)
     elif _is_counted(record):
         yield Amount(event, record, at, at)
 
@@ -109,16 +110,19 @@ def _restart(
         if key[0] == "leased":
             span.paused_at = last
         elif key[1] not in listed:
-            yield _amount(key, spans.pop(key), last)
+            yield from _close(key, spans.pop(key), last)
     for gpu_id in listed:
         spans.setdefault(("quarantined", gpu_id), _Open(record | {"gpus": [{"id": gpu_id}]}, at))
 
 
 def _close_all(spans: dict[tuple[str, str], _Open], at: float) -> Iterator[Amount]:
-    return iter([_amount(key, span, at) for key, span in spans.items()])
+    for key, span in spans.items():
+        yield from _close(key, span, at)
 
 
-def _amount(key: tuple[str, str], span: _Open, at: float) -> Amount:
-    return Amount(
-        key[0], span.record, span.start, max(span.paused_at or at, span.start), span.is_first
-    )
+def _close(key: tuple[str, str], span: _Open, at: float) -> Iterator[Amount]:
+    end = max(span.paused_at or at, span.start)
+    yield Amount(key[0], span.record, span.start, end, span.is_first)
+    if wait := span.wait:
+        span.wait = None
+        yield wait._replace(record=wait.record | {"group": span.record.get("group")})
