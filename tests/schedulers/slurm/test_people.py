@@ -1,9 +1,11 @@
 """Jobs as Slurm's users know them."""
 
+import contextlib
 import json
 
 import pytest
 
+from support.cluster import ETC
 from support.guest import eventually
 from support.node import GPUFENCE, one_line
 
@@ -12,6 +14,22 @@ HOSTS = {"n1": 4, "n2": 4}
 
 def groups_on(host):
     return {name: each["group"] for name, each in host.leases().items()}
+
+
+@contextlib.contextmanager
+def wrapped_squeue(host, trouble):
+    """A site's wrapper, with a layout of its own. A query of an account meets the trouble."""
+    wrapper = f"""#!/bin/sh
+        case "$*" in *Account*) touch /run/asked; [ ! -e /run/trouble ] || {trouble} ;; esac
+        SQUEUE_FORMAT=%u exec /run/real-squeue "$@"
+    """
+    host.write("/run/squeue", wrapper)
+    host.sh("cp /usr/bin/squeue /run/real-squeue && chmod +x /run/squeue && touch /run/trouble")
+    host.sh("rm -f /run/asked && mount --bind /run/squeue /usr/bin/squeue")
+    try:
+        yield
+    finally:
+        host.sh("umount --lazy /usr/bin/squeue")
 
 
 def test_case_66_tasks_and_components_go_by_the_ids_that_squeue_shows(cluster, n1):
@@ -65,28 +83,51 @@ def test_a_job_that_met_no_prolog_is_reported_under_its_account(cluster, n1):
     n1.stop_daemon()
 
 
+def test_a_job_that_has_just_ended_still_gets_its_account(cluster, n1):
+    cluster.set_up(cgroup="ConstrainDevices=yes", integrate=False).launch()
+    n1.output("sleep", "4")  # the daemon looks for a new slurmd every two seconds
+    with wrapped_squeue(n1, "while [ -e /run/trouble ]; do sleep 0.2; done"):
+        job = cluster.submit("pause 1", "--gres=gpu:1", "--account=physics").paused()
+        eventually(lambda: n1.exists("/run/asked"), "the query")
+        job.resume()
+        job.finished()
+        n1.sh("rm /run/trouble")
+        # With no Epilog the lease outlasts its job.
+        eventually(lambda: groups_on(n1) == {job.id: "physics"}, "the account")
+    n1.check_health()
+    n1.await_no_lease()
+    n1.stop_daemon()
+
+
+def test_a_requeued_job_that_met_only_an_epilog_gets_its_account_again(cluster, n1):
+    cluster.set_up(cgroup="ConstrainDevices=yes")
+    lines = cluster.read(f"{ETC}/slurm.conf").splitlines(keepends=True)
+    kept = "".join(line for line in lines if not line.startswith("Prolog="))
+    cluster.write(f"{ETC}/slurm.conf", kept)
+    cluster.launch()
+    job = cluster.submit("pause 1", "--gres=gpu:1", "--account=physics", "--requeue").paused()
+    eventually(lambda: groups_on(n1) == {job.id: "physics"}, "the first run's account")
+    cluster.output("scontrol", "requeue", job.id)
+    job.await_state("PENDING")
+    job.paused(times=2)
+    eventually(lambda: groups_on(n1) == {job.id: "physics"}, "the second run's account")
+    cluster.cancel_all()
+    n1.await_no_lease()
+    n1.stop_daemon()
+
+
 @pytest.mark.parametrize(
     "trouble", ["exit 1", "while [ -e /run/trouble ]; do sleep 0.2; done"], ids=["fails", "hangs"]
 )
 def test_no_job_waits_for_its_account(cluster, n1, trouble):
     cluster.set_up(cgroup="ConstrainDevices=yes", integrate=False).launch()
-    # A site's wrapper, with a default layout of its own.
-    wrapper = f"""#!/bin/sh
-        case "$*" in *Account*) touch /run/asked; [ ! -e /run/trouble ] || {trouble} ;; esac
-        SQUEUE_FORMAT=%u exec /run/real-squeue "$@"
-    """
-    n1.write("/run/squeue", wrapper)
-    n1.sh("cp /usr/bin/squeue /run/real-squeue && chmod +x /run/squeue && touch /run/trouble")
-    n1.sh("mount --bind /run/squeue /usr/bin/squeue")
-    try:
+    with wrapped_squeue(n1, trouble):
         n1.output("sleep", "4")  # the daemon looks for a new slurmd every two seconds
         job = cluster.submit("$report; pause 1", "--gres=gpu:1", "--account=physics").paused()
         eventually(lambda: n1.exists("/run/asked"), "the query")
         assert job.reports == [({0}, "0")] and groups_on(n1) == {job.id: None}
         n1.sh("rm /run/trouble")
         eventually(lambda: groups_on(n1) == {job.id: "physics"}, "the account")
-    finally:
-        n1.sh("umount --lazy /usr/bin/squeue")
     cluster.cancel_all()
     n1.check_health()
     n1.await_no_lease()

@@ -15,6 +15,7 @@ from ..services import Daemon
 from . import NAME
 from .jobs import SlurmJobs
 from .leases import SlurmLeases
+from .requests import Prolog
 
 _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 5, 600
 
@@ -41,7 +42,7 @@ class Accounts:
             self._look = in_background(self._ask_about(new))
 
     def _needs_no_query(self, lease: Lease) -> bool:
-        has_met_prolog = self._leases.has_met(lease.slot or "", lease.job_id or "")
+        has_met_prolog = self._leases.has_met_hook(lease.slot or "", lease.job_id or "", Prolog)
         return bool(lease.known_as.group) or has_met_prolog
 
     async def _ask_about(self, leases: list[Lease]) -> None:

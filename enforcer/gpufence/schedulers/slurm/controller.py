@@ -79,7 +79,7 @@ class Controller:
 
     async def job(self, job_id: str) -> Record | None:
         """None if it answers, and has no such job. Asking for several at once fetches all."""
-        records = parse_queue(await self._list_job(job_id, _FIELDS, "--states=all"))
+        records = parse_queue(await self._list_job(job_id, _FIELDS))
         return next((each for each in records if each.id == job_id), None)
 
     async def jobs_on(self, node: str) -> list[Record]:
@@ -134,10 +134,10 @@ class Controller:
         layout = "--Format=" + ",".join(f"{field}:|" for field in fields)
         return await self._run("squeue", "--all", "--noheader", layout, *filters)
 
-    async def _list_job(self, job_id: str, fields: Sequence[str], *filters: str) -> str:
-        """Empty if the controller answers, and has no such job."""
+    async def _list_job(self, job_id: str, fields: Sequence[str]) -> str:
+        """Lists one that has just ended too. Empty if the controller has no such job."""
         try:
-            return await self._list(fields, *filters, f"--jobs={job_id}")
+            return await self._list(fields, "--states=all", f"--jobs={job_id}")
         except SchedulerError as error:
             if "Invalid job id" in str(error):
                 return ""

@@ -42,7 +42,7 @@ class SlurmLeases:
         self._health = health
         self._locks: weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock]
         self._locks = weakref.WeakValueDictionary()
-        self._met_until: dict[tuple[str, str], float] = {}
+        self._met_until: dict[tuple[str, str, type[JobRequest]], float] = {}
 
     def lock(self, node: str, job_id: str) -> asyncio.Lock:
         """Returns the lock that whoever changes a job's lease must hold."""
@@ -50,7 +50,10 @@ class SlurmLeases:
 
     def has_met(self, node: str, job_id: str) -> bool:
         """Whether a hook has spoken of this job in the last minute."""
-        return self._met_until.get((node, job_id), 0) > now()
+        return any(self.has_met_hook(node, job_id, kind) for kind in (Prolog, Epilog))
+
+    def has_met_hook(self, node: str, job_id: str, kind: type[JobRequest]) -> bool:
+        return self._met_until.get((node, job_id, kind), 0) > now()
 
     async def begin(self, job: Prolog, hook: ProcessId) -> None:
         """Leases a job its GPUs. No process of the job exists yet, and as a rule no cgroup."""
@@ -88,7 +91,7 @@ class SlurmLeases:
 
     async def _meet(self, job: JobRequest, hook: ProcessId) -> None:
         self._met_until = {key: end for key, end in self._met_until.items() if end > now()}
-        self._met_until[job.node, job.job_id] = now() + _MEMORY_SECONDS
+        self._met_until[job.node, job.job_id, type(job)] = now() + _MEMORY_SECONDS
         await self._jobs.meet(job.node, job.conf, hook)
 
     async def _allocation(self, job: Prolog, setup: Setup) -> Allocation:
