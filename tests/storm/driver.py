@@ -58,8 +58,10 @@ class Storm:
             await self._rage(leases / 2 * number / lifetimes, faults)
             await self._reboot(into_release=number < lifetimes)
 
-        for share in (0.75, 1):  # a daemon takes some 1,000 leases to reach its working size
-            await self._rage(share * leases, list(self._faults.others))
+        # A daemon takes some 1,000 leases to reach its working size, so only the last quarter is
+        # judged. Each counts from its own start, since jobs go on while a slow fault runs out.
+        for _ in range(2):
+            await self._rage(self.books.counts["leases"] + leases / 4, list(self._faults.others))
             await self._settle(before)
             self.usage.append((self.books.counts["leases"], usage_of(self._service.daemon.pid)))
         if os.path.exists(COMPLAINTS):
