@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from support.cluster import ETC
 from support.guest import eventually
 from support.node import GPUFENCE, one_line
 
 HOSTS = {"n1": 4, "n2": 4}
+HANG = "while [ -e /run/trouble ]; do sleep 0.2; done"
 
 
 def groups_on(host):
@@ -86,7 +86,7 @@ def test_a_job_that_met_no_prolog_is_reported_under_its_account(cluster, n1):
 def test_a_job_that_has_just_ended_still_gets_its_account(cluster, n1):
     cluster.set_up(cgroup="ConstrainDevices=yes", integrate=False).launch()
     n1.output("sleep", "4")  # the daemon looks for a new slurmd every two seconds
-    with wrapped_squeue(n1, "while [ -e /run/trouble ]; do sleep 0.2; done"):
+    with wrapped_squeue(n1, HANG):
         job = cluster.submit("pause 1", "--gres=gpu:1", "--account=physics").paused()
         eventually(lambda: n1.exists("/run/asked"), "the query")
         job.resume()
@@ -100,11 +100,7 @@ def test_a_job_that_has_just_ended_still_gets_its_account(cluster, n1):
 
 
 def test_a_requeued_job_that_met_only_an_epilog_gets_its_account_again(cluster, n1):
-    cluster.set_up(cgroup="ConstrainDevices=yes")
-    lines = cluster.read(f"{ETC}/slurm.conf").splitlines(keepends=True)
-    kept = "".join(line for line in lines if not line.startswith("Prolog="))
-    cluster.write(f"{ETC}/slurm.conf", kept)
-    cluster.launch()
+    cluster.set_up(cgroup="ConstrainDevices=yes").replace("\nProlog=", "\n#Prolog=").launch()
     job = cluster.submit("pause 1", "--gres=gpu:1", "--account=physics", "--requeue").paused()
     eventually(lambda: groups_on(n1) == {job.id: "physics"}, "the first run's account")
     cluster.output("scontrol", "requeue", job.id)
@@ -116,9 +112,7 @@ def test_a_requeued_job_that_met_only_an_epilog_gets_its_account_again(cluster, 
     n1.stop_daemon()
 
 
-@pytest.mark.parametrize(
-    "trouble", ["exit 1", "while [ -e /run/trouble ]; do sleep 0.2; done"], ids=["fails", "hangs"]
-)
+@pytest.mark.parametrize("trouble", ["exit 1", HANG], ids=["fails", "hangs"])
 def test_no_job_waits_for_its_account(cluster, n1, trouble):
     cluster.set_up(cgroup="ConstrainDevices=yes", integrate=False).launch()
     with wrapped_squeue(n1, trouble):
